@@ -1,0 +1,5 @@
+"""One adapter for each library, imported by its pusher and its worker, and never by the harness.
+
+Each has `push_each(numbers)`, which finishes one push before it begins the next, and `push_many(numbers)`, which is the
+library's fastest way to push them all. Job N calls `job.mark(N)`. The store's address is in BENCH_URL.
+"""

@@ -1,0 +1,34 @@
+"""arq with results off. Run as a module, this is its worker, on uvloop and without the CLI's line for each job."""
+
+import os
+
+from arq import ArqRedis, Worker
+
+import job
+from contenders import aio
+
+redis = ArqRedis.from_url(os.environ["BENCH_URL"])
+
+
+async def mark(context, number):
+    job.mark(number)
+
+
+def push(number):
+    return redis.enqueue_job("mark", number)
+
+
+def push_each(numbers):
+    aio.run(aio.in_turn(push, numbers))
+
+
+def push_many(numbers):
+    aio.run(aio.at_once(push, numbers))
+
+
+async def work():
+    await Worker([mark], redis_pool=redis, keep_result=0, poll_delay=0.01, max_jobs=1000, log_results=False).async_run()
+
+
+if __name__ == "__main__":
+    aio.run(work())

@@ -1,0 +1,20 @@
+"""Dramatiq with no middleware, which gives up retries and time limits for speed."""
+
+import os
+
+import dramatiq
+from dramatiq.brokers.redis import RedisBroker
+
+import job
+
+dramatiq.set_broker(RedisBroker(url=os.environ["BENCH_URL"], middleware=[]))
+mark = dramatiq.actor(job.mark)
+
+
+def push_each(numbers):
+    for number in numbers:
+        mark.send(number)
+
+
+# Its groups send one message at a time too.
+push_many = push_each

@@ -1,0 +1,47 @@
+"""The pushing side of each scenario, run in a fresh process: pusher.py ADAPTER SCENARIO NUMBER..."""
+
+# Nothing more is imported here, or a contender that needs the same module would get it for free.
+import sys
+from importlib import import_module
+from time import monotonic, sleep
+
+
+def first(adapter, number):
+    """Seconds to import the library and push one job."""
+    start = monotonic()
+    import_module(adapter).push_each([number])
+    return monotonic() - start
+
+
+def backlog(adapter, singles, total):
+    """Push `total` jobs, and return the rates of those pushed one at a time and of the rest, pushed in bulk."""
+    app = import_module(adapter)
+    app.push_each([0])  # Connecting is not part of either rate.
+    return rate(app.push_each, range(1, singles)), rate(app.push_many, range(singles, total))
+
+
+def rate(push, numbers):
+    start = monotonic()
+    push(numbers)
+    return len(numbers) / (monotonic() - start)
+
+
+def trickle(adapter, start, stop):
+    """Push jobs with pauses in which the worker falls idle, and return the time at which each push began."""
+    times = []
+
+    def paced():
+        for number in range(start, stop):
+            # Uneven, so that the pushes cannot fall in step with a worker that polls.
+            sleep(0.015 + 0.01 * (number * 0.618 % 1))
+            times.append(monotonic())
+            yield number
+
+    import_module(adapter).push_each(paced())
+    return times
+
+
+if __name__ == "__main__":
+    adapter, scenario, *numbers = sys.argv[1:]
+    run = {"first": first, "backlog": backlog, "trickle": trickle}[scenario]
+    print(run(adapter, *map(int, numbers)))
