@@ -1,0 +1,91 @@
+"""callq runs any Python callable later, in another process, and lets plugins change every step."""
+
+from callq.actions import action, add_action, apply_filters, do_action, filter
+from callq.api import apush, configure, get, plugin_settings, push, push_many
+from callq.client import Client
+from callq.drafts import call
+from callq.errors import (
+    CallqError,
+    Fail,
+    HookError,
+    InvalidJob,
+    JobCancelled,
+    JobFailed,
+    JobNotFound,
+    JobStateError,
+    NoCurrentJob,
+    PluginError,
+    ResultTimeout,
+    ResultUnavailable,
+    Retry,
+    SettingsError,
+    StoreError,
+    StoreUnavailable,
+    Unsupported,
+)
+from callq.handle import Handle
+from callq.hooks import (
+    add_filter,
+    current_filter,
+    did_action,
+    has_action,
+    has_filter,
+    remove_action,
+    remove_all_actions,
+    remove_all_filters,
+    remove_filter,
+)
+from callq.info import JobInfo
+from callq.job import Job, Progress, current_job
+from callq.schedules import Schedule, schedule
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CallqError",
+    "Client",
+    "Fail",
+    "Handle",
+    "HookError",
+    "InvalidJob",
+    "Job",
+    "JobCancelled",
+    "JobFailed",
+    "JobInfo",
+    "JobNotFound",
+    "JobStateError",
+    "NoCurrentJob",
+    "PluginError",
+    "Progress",
+    "ResultTimeout",
+    "ResultUnavailable",
+    "Retry",
+    "Schedule",
+    "SettingsError",
+    "StoreError",
+    "StoreUnavailable",
+    "Unsupported",
+    "action",
+    "add_action",
+    "add_filter",
+    "apply_filters",
+    "apush",
+    "call",
+    "configure",
+    "current_filter",
+    "current_job",
+    "did_action",
+    "do_action",
+    "filter",
+    "get",
+    "has_action",
+    "has_filter",
+    "plugin_settings",
+    "push",
+    "push_many",
+    "remove_action",
+    "remove_all_actions",
+    "remove_all_filters",
+    "remove_filter",
+    "schedule",
+]

@@ -1,0 +1,73 @@
+"""The hook functions that need a client: those that load the plugins first, and actions that run as jobs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from callq import api, callables, drafts, hooks
+from callq.errors import HookError
+from callq.hooks import DEFAULT_PRIORITY, Callback
+from callq.settings import Settings
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def do_action(name: str, *args: Any) -> None:
+    """Run the hook's callbacks, lowest priority first."""
+    api.loaded()
+    hooks.fire(name, *args)
+
+
+def apply_filters(name: str, value: Any, *args: Any) -> Any:
+    """Pass `value` through the hook's callbacks, and return what the last one gives."""
+    api.loaded()
+    return hooks.apply(name, value, *args)
+
+
+def add_action(
+    name: str,
+    callback: Callback,
+    priority: int = DEFAULT_PRIORITY,
+    accepted_args: int | None = None,
+    *,
+    background: bool | Mapping[str, Any] = False,
+) -> bool:
+    """Run `callback` on the hook. With `background` (True, or a dict of job keys), push it as a job instead."""
+    if background is False or background is None:
+        return hooks.add_filter(name, callback, priority, accepted_args)
+    if name in ("all", "callq/before_push", "callq/after_push", "callq/push_exception"):
+        raise HookError(f'"{name}" cannot run in the background: each push would fire it again, without end.')
+    keys = dict(background) if isinstance(background, Mapping) else {}
+    # A mistake shows here, where it was made, and not at the first do_action.
+    drafts.draft({**keys, "callback": callback if isinstance(callback, str) else name + ".callback"}, Settings())
+    late = accepted_args is None and (isinstance(callback, str | type) or not callable(callback))
+    if accepted_args is None and not late and callable(callback):
+        accepted_args = callables.arity(callback)
+
+    def push(*args: Any) -> None:
+        api.push({**keys, "callback": callback, "args": drafts.HookArgs(args) if late else list(args)})
+
+    hooks.register(hooks.Hook(name, priority, callback, push, accepted_args))
+    return True
+
+
+def action(
+    name: str,
+    priority: int = DEFAULT_PRIORITY,
+    accepted_args: int | None = None,
+    *,
+    background: bool | Mapping[str, Any] = False,
+) -> Callable[[F], F]:
+    """`add_action`, as a decorator."""
+    hooks.check_name(name)
+
+    def add(function: F) -> F:
+        add_action(name, function, priority, accepted_args, background=background)
+        return function
+
+    return add
+
+
+def filter(name: str, priority: int = DEFAULT_PRIORITY, accepted_args: int | None = None) -> Callable[[F], F]:
+    """`add_filter`, as a decorator."""
+    return action(name, priority, accepted_args)

@@ -1,0 +1,63 @@
+"""The module-level functions, over one client that is made on first use."""
+
+import os
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, Unpack
+
+from callq import plugins, settings, sources
+from callq.client import Client
+from callq.handle import Handle
+from callq.options import Options
+from callq.stores.urls import Address
+
+
+@cache
+def default_client() -> Client:
+    return Client.of(sources.resolve(sources.process.configured, sources.process.pinned))
+
+
+def loaded(client: Client | None = None) -> Client:
+    """That client, or the default one, with its plugins loaded. A plugin may itself configure the default one."""
+    settings = (client or default_client()).settings
+    if settings.plugins:
+        plugins.load(settings)
+    return client or default_client()
+
+
+def configure(**values: Any) -> None:
+    """Set settings for the module-level functions. Calls add up, and None takes a setting back."""
+    for name in values.keys() - settings.CHECKS:
+        settings.check(name, None, "configure()")
+    kept = {name: entry for name, entry in sources.process.configured.items() if name not in values}
+    configured = kept | sources.layer(values, "configure()")
+    Address(sources.resolve(configured, sources.process.pinned))
+    sources.process.configured = configured
+    default_client.cache_clear()
+
+
+def push(job: Any, **options: Unpack[Options]) -> Handle:
+    """Store a job: a dict, a dotted path, a callable or a job object."""
+    return loaded().send((job,), options)[0]
+
+
+def push_many(jobs: Iterable[Any], **options: Unpack[Options]) -> list[Handle]:
+    """Store many jobs, in order. All are checked before the first is stored."""
+    return loaded().push_many(jobs, **options)
+
+
+async def apush(job: Any, **options: Unpack[Options]) -> Handle:
+    """`push`, without blocking the event loop."""
+    return await loaded().apush(job, **options)
+
+
+def get(job_id: str) -> Handle:
+    """The handle of a job. The store is not asked until the handle is used."""
+    return loaded().get(job_id)
+
+
+def plugin_settings(name: str) -> dict[str, Any]:
+    """A plugin's `[plugin.NAME]` table, under its `CALLQ_PLUGIN_NAME_KEY` variables, whose values are text."""
+    start = f"CALLQ_PLUGIN_{name.upper().replace('-', '_').replace('.', '_')}_"
+    variables = {key.removeprefix(start).lower(): value for key, value in os.environ.items() if key.startswith(start)}
+    return default_client().settings.plugin.get(name, {}) | variables

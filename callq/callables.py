@@ -1,0 +1,156 @@
+"""From a callable to its dotted path, and back."""
+
+import sys
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from importlib import import_module, invalidate_caches
+from reprlib import repr as brief
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from callq.errors import Rejected
+
+NO_GENERATORS = "is a generator function, so calling it would do nothing. Wrap it in a function that loops over it"
+
+_GENERATOR_FLAGS = 0x20 | 0x200
+# For each path that has been imported: its module's name, and the attributes after it.
+_splits: dict[str, tuple[str, list[str]]] = {}
+
+
+def describe(callback: Any) -> tuple[str, bool]:
+    """A callback's name, and whether the name alone finds it. Raises ValueError if it cannot be a job."""
+    if isinstance(callback, str):
+        return _checked(callback), True
+    if not callable(callback) and not callable(getattr(callback, "handle", None)):
+        raise ValueError(f"must be a dotted path, a callable or an object with handle(), not {type(callback).__name__}")
+    # A partial is known by the function inside it.
+    named = getattr(callback, "func", callback) if type(callback).__module__ == "functools" else callback
+    if getattr(getattr(named, "__code__", None), "co_flags", 0) & _GENERATOR_FLAGS:
+        raise ValueError(NO_GENERATORS)
+    if path := path_of(callback):
+        return path, True
+    return name_of(named), False
+
+
+@lru_cache(maxsize=1024)
+def _checked(path: str) -> str:
+    parts = path.replace(":", ".", 1).split(".")
+    if len(parts) < 2 or not all(parts) or len(path) > 1000:
+        raise ValueError(f'must be a dotted path such as "module.function", not {brief(path)}')
+    if parts[0] == "__main__":
+        raise ValueError("names __main__, which a worker cannot import. Pass the function itself")
+    return path.encode(errors="backslashreplace").decode()
+
+
+def name_of(target: Any) -> str:
+    """The module and name that an object gives for itself, or else its class's."""
+    named = target if hasattr(target, "__qualname__") else type(target)
+    owner = getattr(target, "__self__", None)
+    if isinstance(target, MethodType) and isinstance(owner, type):
+        # An inherited class method must run on the class that it was taken from.
+        return f"{name_of(owner)}.{target.__name__}"
+    return f"{getattr(named, '__module__', None) or type(owner).__module__}.{named.__qualname__}"
+
+
+def path_of(target: Any, separator: str = ".") -> str | None:
+    """The path at which another process will find this very object, if there is one."""
+    owner = getattr(target, "__self__", None)
+    module = getattr(owner if isinstance(owner, type) else target, "__module__", None)
+    if not hasattr(target, "__qualname__") or module not in sys.modules or module == "__main__":
+        return None
+    attributes = name_of(target).removeprefix(f"{module}.")
+    found: Any = sys.modules[module]
+    for attribute in attributes.split("."):
+        found = getattr(found, attribute, None)
+    # Each look-up of a class method makes a new object, equal to the last.
+    same = found is target or (isinstance(target, MethodType) and found == target)
+    return f"{module}{separator}{attributes}" if same else None
+
+
+def resolve(path: str) -> tuple[Any, Any]:
+    """Import a path. Returns the module or class that holds the object, and the object."""
+    split = _splits.get(path)
+    if split is None or split[0] not in sys.modules:
+        try:
+            split = _splits[path] = _import(path)
+        except ModuleNotFoundError:
+            # By the next try the file may be there, and a stale listing of its folder must not hide it.
+            invalidate_caches()
+            raise
+    owner = target = sys.modules[split[0]]
+    for attribute in split[1]:
+        owner, target = target, getattr(target, attribute)
+    return owner, target
+
+
+def _import(path: str) -> tuple[str, list[str]]:
+    name, explicit, rest = path.partition(":" if ":" in path else ".")
+    attributes = rest.split(".")
+    module: ModuleType = import_module(name)
+    while explicit == "." and len(attributes) > 1 and hasattr(module, "__path__"):
+        inner = f"{name}.{attributes[0]}"
+        try:
+            module = import_module(inner)
+        except ModuleNotFoundError as error:
+            # A module that exists, and lacks an import of its own, must fail with that cause.
+            if error.name != inner or not hasattr(module, attributes[0]):
+                raise
+            break
+        name, attributes = inner, attributes[1:]
+    return name, attributes
+
+
+def needs_instance(owner: object, path: str) -> bool:
+    """Whether the path ends in an instance method of the class `owner`."""
+    if not isinstance(owner, type):
+        return False
+    name = path.rpartition(".")[2]
+    raw = next((vars(base)[name] for base in owner.__mro__ if name in vars(base)), None)
+    return hasattr(raw, "__get__") and not isinstance(raw, staticmethod | classmethod | type)
+
+
+def matches(path: str, pattern: str) -> bool:
+    return fnmatchcase(path.replace(":", "."), pattern.replace(":", "."))
+
+
+def check_path(path: str, allow: Iterable[str]) -> None:
+    if any(part.startswith("__") for part in path.replace(":", ".").split(".")):
+        raise Rejected(f'{path} has a dunder part, which the "allow" setting refuses.')
+    if not any(matches(path, pattern) for pattern in allow):
+        raise Rejected(f'{path} matches no pattern of the "allow" setting.')
+
+
+def arity(function: Callable[..., Any]) -> int | None:
+    """How many positional arguments a callable takes; None for any number."""
+    from inspect import signature
+
+    try:
+        kinds = [parameter.kind for parameter in signature(function).parameters.values()]
+    except ValueError:
+        # Some built-ins have no signature.
+        return None
+    if any(kind == kind.VAR_POSITIONAL for kind in kinds):
+        return None
+    return sum(kind <= kind.POSITIONAL_OR_KEYWORD for kind in kinds)
+
+
+def fingerprint(value: Any) -> str:
+    """Text that is the same for equal values in any process, as their pickles are not. Raises ValueError."""
+    kind = type(value)
+    if value is None or kind in (str, float, bool, bytes):
+        return ascii(value)
+    if kind is int:
+        return hex(value)
+    if kind in (list, tuple):
+        return f"{kind.__name__}({','.join(map(fingerprint, value))})"
+    if kind in (dict, set, frozenset):
+        return f"{kind.__name__}({','.join(sorted(map(fingerprint, value.items() if kind is dict else value)))})"
+    if isinstance(value, type | FunctionType):
+        if "<" in (name := name_of(value)):
+            raise ValueError(f"{name} has no lasting name")
+        return name
+    parts = value.__reduce_ex__(4)
+    if isinstance(parts, str):
+        return name_of(value)
+    return fingerprint([list(part) if hasattr(part, "__next__") else part for part in parts])

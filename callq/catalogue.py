@@ -1,0 +1,108 @@
+"""The plugins that a project has and could have, and the edits that turn one on or off."""
+
+import ast
+import codecs
+import os
+import sys
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+
+from msgspec import Struct, structs
+
+from callq import plugins, sources
+from callq.errors import PluginError, SettingsError, suggestion
+from callq.settings import CHECKS, Settings
+
+_ADDERS = ("add_action", "add_filter", "action", "filter")
+
+
+class Plugin(Struct):
+    """`source` is "folder", "package" or "path". `error` says why an active one does not load."""
+
+    name: str
+    active: bool
+    source: str
+    module: str
+    description: str
+    hooks: list[str]
+    error: str | None = None
+
+
+def _file_of(module: str, root: str) -> str | None:
+    """A module's file, found without running it or its packages."""
+    top, *inner = module.partition(":")[0].split(".")
+    with suppress(ImportError, ValueError):
+        spec = PathFinder.find_spec(top, [root, *sys.path]) or find_spec(top)
+        for name in inner:
+            spec = spec and PathFinder.find_spec(name, list(spec.submodule_search_locations or ()))
+        return spec.origin if spec else None
+    return None
+
+
+def _read(path: str | None) -> tuple[str, list[str]]:
+    """A plugin's summary and the hooks that its source names. An inactive plugin is never run."""
+    try:
+        with open(path or "", "rb") as file:
+            tree = ast.parse(file.read())
+    except (OSError, SyntaxError, ValueError):
+        return "", []
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call) and node.args]
+    named = [call.args[0] for call in calls if ast.unparse(call.func).rpartition(".")[2] in _ADDERS]
+    hooks = {node.value for node in named if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    return (ast.get_docstring(tree) or "").partition("\n")[0], sorted(hooks)
+
+
+def list_plugins(settings: Settings) -> list[Plugin]:
+    """The active plugins, which this loads, then the available ones."""
+    folder, installed = plugins.in_folder(settings.root), plugins.installed()
+    found = []
+    for name in dict.fromkeys([*settings.plugins, *folder, *sorted(installed)]):
+        module = plugins.locate(name, settings.root)
+        if name not in settings.plugins and module in settings.plugins:
+            continue
+        source = "folder" if name in folder else "package" if name in installed else "path"
+        plugin = Plugin(name, name in settings.plugins, source, module, *_read(_file_of(module, settings.root)))
+        if plugin.active:
+            try:
+                plugins.load(structs.replace(settings, plugins=(name,)))
+                plugin.hooks = sorted({hook.name for hook in plugins.active[name]}) or plugin.hooks
+            except PluginError as error:
+                plugin.error = str(error)
+        found.append(plugin)
+    return found
+
+
+def set_active(name: str, active: bool, settings: Settings) -> tuple[str, bool]:
+    """Edit the settings file, keeping its comments. Returns its path, and whether it changed."""
+    import tomlkit
+
+    if settings.sources.get("plugins") == "CALLQ_PLUGINS":
+        raise SettingsError("CALLQ_PLUGINS is set, and wins over the settings file. Change or unset it instead.")
+    if active:
+        plugins.load(structs.replace(settings, plugins=(name,)))
+    path = sources.find_file() or os.path.join(settings.root, sources.FILES[0])
+    original = b""
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        original = file.read()
+    document = table = tomlkit.parse(original.decode("utf-8-sig").replace("\r\n", "\n"))
+    if os.path.basename(path) == "pyproject.toml":
+        table = document.setdefault("tool", tomlkit.table(is_super_table=True)).setdefault("callq", tomlkit.table())
+    listed = table.get("plugins", [])
+    if not isinstance(listed, list):
+        listed = list(CHECKS["plugins"](str(listed)))
+    if active == (name in listed):
+        known = [*listed, *plugins.in_folder(settings.root), *plugins.installed()]
+        if name not in known and not _file_of(name, settings.root):
+            raise PluginError(f'There is no plugin "{name}". {suggestion(name, known)}')
+        return path, False
+    listed.append(name) if active else listed.remove(name)
+    if table.get("plugins") is not listed:
+        table["plugins"] = listed
+    text = tomlkit.dumps(document).replace("\n", "\r\n" if b"\r\n" in original else "\n")
+    try:
+        with open(path, "wb") as file:
+            file.write(text.encode("utf-8-sig" if original.startswith(codecs.BOM_UTF8) else "utf-8"))
+    except OSError as error:
+        raise SettingsError(f"{path}: cannot be written: {error.strerror}.") from None
+    return path, True

@@ -1,0 +1,120 @@
+"""Is all well? What `callq health` and `callq doctor` look at."""
+
+import os
+import socket
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from callq import admin, api, durations, plugins, schedules, settings
+from callq.client import Client
+from callq.errors import CallqError, StoreError
+
+# A worker is in touch every second. After this long without that, it is stuck or cut off.
+LONGEST_SILENCE = 5.0
+
+
+class Finding(Struct):
+    topic: str
+    level: Literal["ok", "warning", "problem"]
+    message: str
+
+
+class Setting(Struct):
+    name: str
+    value: object
+    source: str
+
+
+class Diagnosis(Struct):
+    ok: bool
+    settings: list[Setting]
+    findings: list[Finding]
+
+
+def _is_alive(pid: int) -> bool:
+    if os.name == "nt":
+        return True
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def health(name: str | None = None, *, client: Client | None = None) -> Finding:
+    """Whether this machine has workers (of that name), and each is looping and in touch with its store."""
+    try:
+        workers = admin.status(client=client).workers
+    except StoreError as error:
+        return Finding("health", "problem", str(error))
+    here = [
+        each
+        for each in workers
+        if each.host == socket.gethostname() and name in (None, each.name) and _is_alive(each.pid)
+    ]
+    if not here:
+        return Finding("health", "problem", "No worker on this machine is in touch with the store.")
+    if silent := [each for each in here if each.silence > LONGEST_SILENCE]:
+        message = f"The worker {silent[0].name} has not been in touch for {durations.show(silent[0].silence)}."
+        return Finding("health", "problem", message)
+    return Finding("health", "ok", f"In touch with the store: {', '.join(each.name for each in here)}.")
+
+
+def _settings(client: Client) -> list[Setting]:
+    found = []
+    for name in settings.CHECKS:
+        value = getattr(client.settings, name)
+        if name == "url":
+            value = str(client.link.address)
+        elif name in settings.SECRETS:
+            value = "(set)" if value else ""
+        elif name in ("plugin", "schedules", "jobs"):
+            # Only the names: a plugin's table may hold a password, and a schedule's has arguments.
+            value = sorted(value)
+        found.append(Setting(name, value, client.settings.sources.get(name, "default")))
+    return found
+
+
+def _plugins(client: Client) -> list[Finding]:
+    findings = []
+    for name in client.settings.plugins:
+        try:
+            plugins.load(structs.replace(client.settings, plugins=(name,)))
+            findings.append(Finding("plugins", "ok", f'"{name}" loads.'))
+        except CallqError as error:
+            findings.append(Finding("plugins", "problem", str(error)))
+    try:
+        schedules.every_schedule(structs.replace(client.settings, plugins=()))
+    except CallqError as error:
+        findings.append(Finding("schedules", "problem", str(error)))
+    return findings
+
+
+def _store(client: Client) -> list[Finding]:
+    try:
+        status = admin.status(client=client)
+        risks = client.link.read(lambda store: store.risks())
+    except CallqError as error:
+        return [Finding("store", "problem", str(error))]
+    findings = [Finding("store", "ok", f"{client.link.address} answers.")]
+    findings += [Finding(topic, "problem" if topic == "eviction" else "warning", risk) for topic, risk in risks.items()]
+    for queue in status.queues:
+        waiting = queue.ready + queue.scheduled + queue.blocked
+        if queue.paused:
+            findings.append(Finding("queues", "warning", f'"{queue.name}" is paused. To go on: callq resume'))
+        if waiting and not any(not worker.queues or queue.name in worker.queues for worker in status.workers):
+            message = f'No worker serves "{queue.name}", where {waiting:,} wait. Start one: callq process'
+            findings.append(Finding("queues", "warning", message))
+        if queue.failed:
+            message = f'"{queue.name}" has {queue.failed:,} failed. To see why: callq jobs --state failed'
+            findings.append(Finding("queues", "warning", message))
+    return findings
+
+
+def doctor(*, client: Client | None = None) -> Diagnosis:
+    """Each setting with its source, and what is wrong. It loads the plugins, to see that they do."""
+    findings = _plugins(client or api.default_client())
+    client = client or api.default_client()
+    findings += _store(Client.of(structs.replace(client.settings, plugins=())))
+    return Diagnosis(all(finding.level != "problem" for finding in findings), _settings(client), findings)

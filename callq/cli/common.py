@@ -1,0 +1,117 @@
+"""What every command shares: the store's flags, errors as one line, and JSON."""
+
+import io
+import os
+import re
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
+
+import click
+from msgspec import json, structs
+
+from callq import api, settings, sources
+from callq.client import Client
+from callq.errors import CallqError, InvalidJob, PluginError, SettingsError, Unsupported, WorkerError
+from callq.worker.events import as_lines, as_text
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+FAILED = 1
+# Starting again cannot help, so scripts/loop.sh stops on it.
+MISUSED = 2
+
+
+def complain(message: str, label: str = "Error") -> None:
+    # click repeats a misplaced argument, which may be a URL.
+    click.echo(f"{label}: {re.sub(r'://[^ ]*@', '://***@', as_text(message))}", err=True)
+
+
+def fail(message: str, status: int, traceback: str = "") -> NoReturn:
+    if traceback:
+        click.echo("\n".join(as_lines(traceback)), err=True)
+    complain(message)
+    sys.exit(status)
+
+
+class Main(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        for stream in sys.stdout, sys.stderr:
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
+        pinned, options["standalone_mode"] = sources.process.pinned, False
+        try:
+            sys.exit(super().main(*args, **options))
+        except click.exceptions.NoArgsIsHelpError as error:
+            click.echo(error.format_message())
+            sys.exit(0)
+        except click.UsageError as error:
+            fail(f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'callq'} --help`.", MISUSED)
+        except click.Abort:
+            fail("Stopped.", FAILED)
+        except PluginError as error:
+            from callq import tracebacks
+
+            fail(str(error), MISUSED, tracebacks.describe(error.__cause__).traceback if error.__cause__ else "")
+        except (SettingsError, InvalidJob, Unsupported) as error:
+            fail(str(error), MISUSED)
+        except CallqError as error:
+            fail(str(error), FAILED, error.traceback if isinstance(error, WorkerError) else "")
+        finally:
+            # A program that calls this goes on with its own settings.
+            sources.process.pinned = pinned
+            api.default_client.cache_clear()
+
+
+def pin(name: str, value: object, source: str) -> None:
+    sources.process.pinned = sources.process.pinned | {name: (settings.check(name, value, source), source)}
+    api.default_client.cache_clear()
+
+
+def setting(name: str, *flags: str, **details: Any) -> Callable[[F], F]:
+    """A flag that sets a setting, over every other source."""
+
+    def apply(context: click.Context, _: click.Parameter, value: object) -> None:
+        if value is not None and value is not False:
+            pin(name, value, flags[0])
+
+    return click.option(*flags, name, expose_value=False, callback=apply, **details)
+
+
+def store_options(function: F) -> F:
+    url = setting("url", "--url", metavar="URL", help="The store, as redis://localhost:6379/0.  [default: SQLite]")
+    namespace = setting("namespace", "--namespace", metavar="NAME", help="Prefix of keys and tables.  [default: callq]")
+    return url(namespace(function))
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+
+
+def in_project() -> Client:
+    """The default client, with the project's files importable and its plugins loaded."""
+    for folder in os.getcwd(), api.default_client().settings.root:
+        with suppress(ValueError):
+            sys.path.remove(folder)
+        sys.path.insert(0, folder)
+    return api.loaded()
+
+
+def operator() -> Client:
+    """The client for a command that must work even while a plugin does not."""
+    try:
+        return in_project()
+    except PluginError as error:
+        complain(str(error), "Warning")
+        return Client.of(structs.replace(api.default_client().settings, plugins=()))
+
+
+def print_json(value: object) -> None:
+    text = json.format(json.encode(value, enc_hook=repr)).decode()
+    # JSON allows these as they are, and a terminal may act on them.
+    click.echo(re.sub("[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text))
+
+
+def jobs_text(count: int) -> str:
+    return f"{count:,} job{'' if count == 1 else 's'}"

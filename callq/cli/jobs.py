@@ -1,0 +1,198 @@
+"""The commands that list and change jobs."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+from msgspec import structs
+
+from callq import admin, codec, samples
+from callq.admin import Changed, Filter
+from callq.cli import tables
+from callq.cli.common import (
+    FAILED,
+    complain,
+    in_project,
+    jobs_text,
+    json_option,
+    operator,
+    print_json,
+    store_options,
+    yes_option,
+)
+from callq.info import JobInfo
+from callq.stores.contract import Change
+from callq.tries import STATES, WAITING
+from callq.worker.events import SHORT_ID, as_lines, as_text
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_VALUES = ("args", "kwargs", "meta", "options")
+_DONE = {"retry": "Retried", "cancel": "Cancelled", "delete": "Deleted"}
+
+
+def filter_options(function: F) -> F:
+    for option in (
+        click.option("--text", "--search", "text", help="Only jobs with this in their arguments, metadata or errors."),
+        click.option("--callback", metavar="GLOB", help="Only this callback, as shop.mail.send or 'shop.*'."),
+        click.option("--queue", metavar="NAME", help="Only this queue."),
+        click.option("--state", type=click.Choice(STATES), multiple=True, help="Only this state; may be repeated."),
+    ):
+        function = option(function)
+    return function
+
+
+def _as_json(job: JobInfo, with_values: bool) -> dict[str, Any]:
+    fields = structs.asdict(job) | {"progress": job.progress and job.progress._asdict()}
+    if not with_values:
+        del fields["args"], fields["kwargs"]
+    return fields | {name: codec.Display().encode(fields[name]) for name in _VALUES if name in fields}
+
+
+def _note(job: JobInfo) -> str:
+    if job.state == "running":
+        return str(job.progress or "")
+    return job.reason or (job.errors[-1].summary[:100] if job.error else "")
+
+
+def _list(found: Sequence[JobInfo], as_json: bool, empty: str) -> None:
+    if as_json:
+        print_json([_as_json(job, with_values=False) for job in found])
+        return
+    rows = [
+        (job.id, job.state, job.queue, job.callback, job.tries, tables.relative(_moment(job)), _note(job))
+        for job in found
+    ]
+    click.echo(tables.table(["ID", "STATE", "QUEUE", "CALLBACK", "TRIES", "WHEN", ""], rows) if rows else empty)
+
+
+def _moment(job: JobInfo) -> Any:
+    return job.started_at if job.state == "running" else job.ended_at or job.run_at
+
+
+def _show(job: JobInfo, result: object) -> None:
+    facts: dict[str, object] = {"id": job.id, "state": job.state, "reason": job.reason, "callback": job.callback}
+    facts |= {"queue": job.queue, "tries": str(job.tries), "lost": job.lost, "progress": job.progress}
+    facts |= {name: getattr(job, name) and repr(getattr(job, name))[:5000] for name in _VALUES}
+    facts |= {"args": "(dropped once done, as they were big)"} if job.arguments_dropped else {}
+    times = {"pushed": job.pushed_at, "due": job.state == "scheduled" and job.run_at, "started": job.started_at}
+    facts |= {name: when and tables.absolute(when) for name, when in (times | {"ended": job.ended_at}).items()}
+    facts |= {"result": repr(result)[:5000]} if job.state == "done" else {}
+    for name, value in facts.items():
+        if value:
+            click.echo(f"{click.style(f'{name:<9}', bold=True)} {tables.coloured(as_text(value))}")
+    for failure in job.errors:
+        click.echo(click.style(f"\ntry {failure.try_number}: {as_text(failure.summary)}", fg="red"))
+        if failure.traceback and failure is job.errors[-1]:
+            click.echo("\n".join(f"  {line}" for line in as_lines(failure.traceback)))
+
+
+@click.command()
+@click.argument("job_id", required=False, metavar="[ID]")
+@filter_options
+@click.option("--limit", type=click.IntRange(1, 10**9), default=50, metavar="N", help="Jobs on a page.  [default: 50]")
+@click.option("--page", type=click.IntRange(1, 10**9), default=1, metavar="N", help="Which page.  [default: 1]")
+@json_option
+@store_options
+def jobs(job_id: str | None, limit: int, page: int, as_json: bool, **which: Any) -> None:
+    """List jobs, or show one with its traceback. The start of an ID is enough."""
+    if job_id is not None:
+        job, result = admin.job(job_id, client=operator())
+        print_json(_as_json(job, with_values=True) | {"result": codec.Display().encode(result)}) if as_json else _show(
+            job, result
+        )
+        return
+    found = admin.jobs(Filter(**which), limit=limit, page=page, client=operator())
+    _list(
+        found.jobs, as_json, "No jobs match." if any(which.values()) or page > 1 else "No jobs. To try some: callq test"
+    )
+    if found.more and not as_json:
+        click.echo(f"There are more: --page {page + 1}")
+
+
+@click.command()
+@click.argument("queue", required=False)
+@click.option("--limit", type=click.IntRange(1, 10**9), default=10, metavar="N", help="How many.  [default: 10]")
+@json_option
+@store_options
+def peek(queue: str | None, limit: int, as_json: bool) -> None:
+    """Show what runs next, without taking it."""
+    _list(admin.peek(queue, limit=limit, client=operator()), as_json, "No job is ready.")
+
+
+def _agreed(change: Change, count: int, yes: bool) -> bool:
+    if not count:
+        click.echo("No jobs match.")
+    elif not yes:
+        try:
+            agreed = click.confirm(f"{change.capitalize()} {jobs_text(count)}?")
+        except click.Abort:
+            agreed = False
+            click.echo()
+        if not agreed:
+            complain("Nothing was changed. To go ahead without being asked, add --yes.")
+            sys.exit(FAILED)
+    return bool(count)
+
+
+def _apply(change: Change, ids: Sequence[str], which: Filter, yes: bool) -> None:
+    client = operator()
+    named = list(dict.fromkeys(admin.job(prefix, client=client)[0].id for prefix in ids))
+    # A retry destroys nothing.
+    if change == "retry" or _agreed(change, len(named) or admin.count(which, change, client=client), yes):
+        changed: Changed = getattr(admin, change)(named or which, client=client)
+        for reason in list(changed.refused.values())[:20]:
+            complain(reason, "Error" if ids else "Skipped")
+        if changed.count or not changed.refused:
+            click.echo(f"{_DONE[change]} {jobs_text(changed.count)}.")
+        if ids and changed.refused:
+            sys.exit(FAILED)
+
+
+def _change_command(change: Change, summary: str) -> click.Command:
+    @click.command(change, help=f"{summary}\n\nName jobs by ID, or the start of one, or choose them with the filters.")
+    @click.argument("ids", nargs=-1, metavar="[ID]...")
+    @filter_options
+    @click.option("--all", "everything", is_flag=True, help="Every job that it can apply to.")
+    @yes_option
+    @store_options
+    def command(ids: tuple[str, ...], everything: bool, yes: bool, **which: Any) -> None:
+        if bool(ids) == (everything or any(which.values())):
+            raise click.UsageError("Give either IDs, or filters such as --state and --queue, or --all.")
+        _apply(change, ids, Filter(**which), yes)
+
+    return command
+
+
+@click.command()
+@click.argument("queue", required=False)
+@click.option("--state", type=click.Choice(STATES), multiple=True, help="Delete these, in place of the waiting ones.")
+@yes_option
+@store_options
+def purge(queue: str | None, state: Any, yes: bool) -> None:
+    """Delete the waiting jobs of one queue, or of all."""
+    _apply("delete", (), Filter(state=state or WAITING, queue=queue), yes)
+
+
+@click.command()
+@click.option("--queue", metavar="NAME", help="The queue to push to.  [default: default]")
+@store_options
+def test(queue: str | None) -> None:
+    """Push five sample jobs."""
+    client = in_project()
+    handles = client.push_many(samples.JOBS, queue=queue)
+    for handle, job in zip(handles, samples.JOBS, strict=True):
+        click.echo(f"pushed {handle.id[:SHORT_ID]} {job['callback']}")
+    click.echo("To run them: callq process")
+
+
+COMMANDS = [
+    test,
+    jobs,
+    peek,
+    _change_command("retry", "Run failed or cancelled jobs again, with fresh tries."),
+    _change_command("cancel", "Cancel waiting or running jobs."),
+    _change_command("delete", "Remove jobs that are not running."),
+    purge,
+]

@@ -1,0 +1,134 @@
+"""The commands that watch and steer queues and workers."""
+
+import sys
+import time
+from contextlib import suppress
+
+import click
+from msgspec import json
+
+from callq import admin, api, checkup, durations
+from callq.cli import tables
+from callq.cli.common import FAILED, in_project, json_option, operator, print_json, store_options
+from callq.errors import PluginError, StoreError
+from callq.tries import STATES
+from callq.worker.events import SHORT_ID, as_text
+
+
+def _status_text(status: admin.Status) -> str:
+    queues = [
+        (
+            queue.name,
+            *(getattr(queue, state) for state in STATES),
+            "-" if queue.oldest_ready is None else durations.show(max(round(queue.oldest_ready), 1)),
+            "paused" if queue.paused else "",
+        )
+        for queue in status.queues
+    ]
+    parts = [tables.table(["QUEUE", *map(str.upper, STATES), "OLDEST", ""], queues) if queues else "No jobs."]
+    if status.paused:
+        parts.append("All queues are paused. To go on: callq resume")
+    workers: list[tuple[object, ...]] = []
+    for worker in status.workers:
+        doing = [
+            f"{job.callback} {job.id[:SHORT_ID]} {durations.show(job.seconds)} {job.progress}".rstrip()
+            for job in worker.jobs
+        ]
+        doing += [f"and {worker.running - len(doing):,} more"] * (worker.running > len(doing))
+        silent = f"silent for {durations.show(round(worker.silence))}" * (worker.silence > checkup.LONGEST_SILENCE)
+        state = silent or ("stopping" if worker.stopping else "running" if doing else "idle")
+        facts = worker.name, " ".join(worker.queues) or "all", durations.show(max(worker.uptime, 1)), state
+        workers.append((*facts, f"{worker.done:,}", f"{worker.failed:,}", doing[0] if doing else ""))
+        workers += [(*[""] * 6, line) for line in doing[1:]]
+    headings = ["WORKER", "QUEUES", "UP", "STATE", "DONE", "FAILED", "JOBS"]
+    parts.append(tables.table(headings, workers) if workers else "No worker is running. To start one: callq process")
+    return "\n\n".join(parts)
+
+
+@click.command()
+@click.option("--watch", is_flag=True, help="Show it again each second, until Ctrl-C.")
+@json_option
+@store_options
+def status(watch: bool, as_json: bool) -> None:
+    """Count jobs by queue and state, and list the live workers."""
+    client = operator()
+    if not watch:
+        found = admin.status(client=client)
+        print_json(found) if as_json else click.echo(_status_text(found))
+        return
+    with suppress(KeyboardInterrupt):
+        while True:
+            try:
+                found = admin.status(client=client)
+                text = json.encode(found).decode() if as_json else _status_text(found) + "\n"
+            except StoreError as error:
+                text = json.encode({"error": str(error)}).decode() if as_json else str(error)
+            if not as_json:
+                click.clear()
+            click.echo(text)
+            time.sleep(1)
+
+
+def _named(queue: str | None) -> str:
+    return "every queue" if queue is None else f'"{as_text(queue)}"'
+
+
+@click.command()
+@click.argument("queue", required=False)
+@store_options
+def pause(queue: str | None) -> None:
+    """Stop workers from taking jobs from one queue, or from all."""
+    admin.pause(queue, client=operator())
+    click.echo(f"Paused {_named(queue)}. Running jobs finish, and pushes go on.")
+
+
+@click.command()
+@click.argument("queue", required=False)
+@store_options
+def resume(queue: str | None) -> None:
+    """Undo a pause."""
+    admin.resume(queue, client=operator())
+    click.echo(f"Resumed {_named(queue)}.")
+
+
+@click.command()
+@store_options
+def restart() -> None:
+    """Have every worker finish its jobs and exit. For deploys."""
+    client = operator()
+    count = len(admin.status(client=client).workers)
+    admin.restart(client=client)
+    click.echo(f"Workers asked to finish their jobs and exit: {count}.")
+
+
+@click.command()
+@click.option("--name", help="Only the worker of this name.")
+@json_option
+@store_options
+def health(name: str | None, as_json: bool) -> None:
+    """Exit 0 if this machine's worker is in touch with its store, else 1."""
+    finding = checkup.health(name, client=operator())
+    is_well = finding.level == "ok"
+    print_json({"ok": is_well, "message": finding.message}) if as_json else click.echo(as_text(finding.message))
+    sys.exit(0 if is_well else FAILED)
+
+
+@click.command()
+@json_option
+@store_options
+def doctor(as_json: bool) -> None:
+    """Show each setting and its source, and say what is wrong."""
+    with suppress(PluginError):
+        in_project()
+    diagnosis = checkup.doctor(client=api.default_client())
+    if as_json:
+        print_json(diagnosis)
+    else:
+        settings = [(each.name, each.source, json.encode(each.value).decode()) for each in diagnosis.settings]
+        findings = [(each.level, each.topic, each.message) for each in diagnosis.findings]
+        click.echo(tables.table(["SETTING", "FROM", "VALUE"], settings))
+        click.echo("\n" + tables.table(["CHECK", "OF", ""], findings))
+    sys.exit(0 if diagnosis.ok else FAILED)
+
+
+COMMANDS = [status, pause, resume, restart, health, doctor]

@@ -1,0 +1,100 @@
+"""A client: one set of settings, and its store."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, Unpack
+
+from callq import bodies, info, options, plugins, sources
+from callq.errors import InvalidJob
+from callq.handle import Handle, not_found, raise_unless_done
+from callq.info import JobInfo
+from callq.options import Options
+from callq.pushing import Push, Write, plain_write
+from callq.settings import Settings
+from callq.stores.contract import MAX_JOBS, Part, Record
+from callq.stores.link import Link
+
+
+class Client:
+    """Pushes to one store. Keywords are settings, and win over the environment and the settings file.
+
+    A client may be shared between threads, and used on both sides of a fork.
+    """
+
+    def __init__(self, url: str | None = None, **settings: Any) -> None:
+        self._attach(sources.resolve(sources.process.pinned, sources.layer({"url": url, **settings}, "Client()")))
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        client = cls.__new__(cls)
+        client._attach(settings)
+        return client
+
+    def _attach(self, settings: Settings) -> None:
+        self.settings = settings
+        self.link = Link(settings)
+
+    def push(self, job: Any, **options: Unpack[Options]) -> Handle:
+        """Store a job: a dict, a dotted path, a callable or a job object."""
+        return self.send([job], options)[0]
+
+    def push_many(self, jobs: Iterable[Any], **options: Unpack[Options]) -> list[Handle]:
+        """Store many jobs, in order. All are checked before the first is stored."""
+        if isinstance(jobs, str | Mapping) or not isinstance(jobs, Iterable):
+            raise InvalidJob(f"push_many takes an iterable of jobs, not {type(jobs).__name__}. For one job, use push.")
+        return self.send(jobs, options)
+
+    async def apush(self, job: Any, **options: Unpack[Options]) -> Handle:
+        """`push`, without blocking the event loop."""
+        import asyncio
+
+        return await asyncio.to_thread(lambda: self.push(job, **options))
+
+    def get(self, job_id: str) -> Handle:
+        """The handle of a job. The store is not asked until the handle is used."""
+        return Handle(self, job_id)
+
+    def close(self) -> None:
+        """Close idle connections. The client stays usable."""
+        self.link.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Client {self.link.address}>"
+
+    # What follows serves the rest of the package, and is not public.
+
+    def send(self, jobs: Iterable[Any], keywords: Mapping[str, Any], write: Write = plain_write) -> list[Handle]:
+        if self.settings.plugins:
+            plugins.load(self.settings)
+        return Push(self, jobs, keywords, write).send()
+
+    def records(self, ids: Sequence[str], parts: Sequence[Part]) -> dict[str, Record]:
+        plugins.load(self.settings)
+        wanted = [job_id for job_id in ids if options.is_id(job_id)]
+        found: dict[str, Record] = {}
+        step = 100 if parts else MAX_JOBS
+        for start in range(0, len(wanted), step):
+            found |= self.link.read(lambda store: store.get(wanted[start : start + step], parts))  # noqa: B023
+        return found
+
+    def describe(self, record: Record) -> JobInfo:
+        described = info.describe(record)
+        if record.state == "blocked" and isinstance(parents := described.options.get("depends_on"), list):
+            described.reason = info.blocked_reason(list(self.records(parents, ()).values())) or described.reason
+        return described
+
+    def value_of(self, record: Record) -> Any:
+        raise_unless_done(record)
+        return bodies.load_result(self.settings, record.id, record.result)
+
+    def results(self, ids: list[str]) -> list[Any]:
+        found = self.records(ids, ("result",))
+        for job_id in ids:
+            if job_id not in found:
+                raise not_found(job_id)
+        return [self.value_of(found[job_id]) for job_id in ids]

@@ -1,0 +1,1 @@
+"""Bundled plugins. They use public names only, as yours would."""

@@ -1,0 +1,143 @@
+"""A pushed job, by its id."""
+
+import time
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from callq import bodies, codec, durations, info, signing
+from callq.durations import Duration
+from callq.errors import JobCancelled, JobFailed, JobNotFound, JobStateError, ResultTimeout
+from callq.info import JobInfo
+from callq.stores.contract import Change, Part, Record
+from callq.tries import ENDED
+
+if TYPE_CHECKING:
+    from callq.client import Client
+
+_PAST = {"retry": "retried", "cancel": "cancelled", "delete": "deleted"}
+
+
+def not_found(job_id: object) -> JobNotFound:
+    return JobNotFound(f"There is no job {job_id}. If it has ended, it may have left the history (see keep_for).")
+
+
+def refusal(change: Change, job_id: str, reply: str) -> str:
+    """A store's reply to a change that it did not make, in words."""
+    if reply == "missing":
+        return str(not_found(job_id))
+    if reply == "parent":
+        return f"Job {job_id} depends on a job that is cancelled or gone. Retry that one first."
+    if reply.startswith("twin:"):
+        return f"Job {job_id} was not retried: its twin {reply[5:]} holds its unique key, and will do the work."
+    advice = {"retry": " Only failed and cancelled jobs can be.", "delete": " Cancel it first."}.get(change, "")
+    return f"Job {job_id} is {reply}, so it cannot be {_PAST[change]}.{advice}"
+
+
+def _pauses() -> Iterator[float]:
+    pause = 0.001
+    while True:
+        yield pause
+        pause = min(pause * 1.5, 0.1)
+
+
+class Handle:
+    """`duplicate` is true if the push met a twin, in which case this is the job that won."""
+
+    __slots__ = ("_client", "duplicate", "id")
+
+    def __init__(self, client: "Client", id: str, duplicate: bool = False) -> None:
+        self._client = client
+        self.id = id
+        self.duplicate = duplicate
+
+    def _record(self, *parts: Part) -> Record:
+        record = self._client.records([self.id], parts).get(self.id)
+        if record is None:
+            raise not_found(self.id)
+        return record
+
+    def info(self) -> JobInfo:
+        record = self._record("body", "errors")
+        described = self._client.describe(record)
+        settings = self._client.settings
+        # What is untrusted, or cannot be restored in this process, stays a placeholder.
+        with suppress(Exception):
+            body = bodies.parse(signing.verify(settings, "job", self.id, record.body))
+            decoder = codec.Decoder(settings.allow)
+            described.meta = decoder.decode(body.meta)
+            described.args, described.kwargs = decoder.decode([body.args, body.kwargs])
+        return described
+
+    async def ainfo(self) -> JobInfo:
+        import asyncio
+
+        return await asyncio.to_thread(self.info)
+
+    def result(self, timeout: Duration | None = None) -> Any:
+        """Wait for the job to end, and return what it returned."""
+        patience = float("inf") if timeout is None else durations.seconds(timeout)
+        give_up = time.monotonic() + patience
+        for pause in _pauses():
+            if (record := self._record("result", "errors")).state in ENDED:
+                break
+            if (left := give_up - time.monotonic()) <= 0:
+                advice = " Is a worker running? Start one with: callq process" if record.state == "ready" else ""
+                raise ResultTimeout(f"Job {self.id} is still {record.state} after {durations.show(patience)}.{advice}")
+            time.sleep(min(pause, left))
+        return self._client.value_of(record)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._wait().__await__()
+
+    async def _wait(self) -> Any:
+        import asyncio
+
+        for pause in _pauses():
+            if (record := await asyncio.to_thread(self._record, "result", "errors")).state in ENDED:
+                return self._client.value_of(record)
+            await asyncio.sleep(pause)
+        return None
+
+    def cancel(self) -> bool:
+        """Cancel the job, or have its worker end it. Returns False if it had ended already."""
+        return self._change("cancel") == "ok"
+
+    def retry(self) -> "Handle":
+        """Run a failed or cancelled job again, with fresh tries. If a twin holds its unique key, that is returned."""
+        reply = self._change("retry")
+        if reply.startswith("twin:"):
+            return Handle(self._client, reply[5:], duplicate=True)
+        if reply != "ok":
+            raise JobStateError(refusal("retry", self.id, reply))
+        return self
+
+    def _change(self, change: Change) -> str:
+        self._record()
+        reply: str = self._client.link.write(lambda store, token: store.change(token, change, [self.id]))[0]
+        if reply == "missing":
+            raise not_found(self.id)
+        return reply
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Handle) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The client stays behind: it holds passwords.
+        from callq.api import get
+
+        return get, (self.id,)
+
+    def __repr__(self) -> str:
+        return f"<Handle {self.id}>"
+
+
+def raise_unless_done(record: Record) -> None:
+    if record.state == "cancelled":
+        raise JobCancelled(f"Job {record.id} did not finish: {info.cancel_reason(record)}.")
+    if record.state == "failed":
+        failure = info.failures(record)[-1]
+        raise JobFailed(f"Job {record.id} failed: {failure.summary}", failure.kind, failure.traceback)

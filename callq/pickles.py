@@ -1,0 +1,66 @@
+"""Pickling, for the values and callables that JSON cannot hold."""
+
+import io
+import pickle
+import sys
+from base64 import b64decode, b64encode
+from functools import cache
+from types import CodeType
+from typing import Any
+
+from callq.errors import Rejected
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+class OpenFile(Exception):
+    pass
+
+
+@cache
+def _pickler() -> Any:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        has_code = False
+
+        def reducer_override(self, value: object) -> Any:
+            # cloudpickle would quietly copy a readable file into memory.
+            if isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO):
+                raise OpenFile
+            self.has_code |= isinstance(value, CodeType)
+            return super().reducer_override(value)
+
+    return Pickler
+
+
+def dump(value: object) -> dict[str, str]:
+    """The value's pickle, with its type's name for people. Raises ValueError, with the reason, if it has none."""
+    name = f"{type(value).__module__}.{type(value).__qualname__}"
+    buffer = io.BytesIO()
+    pickler = _pickler()(buffer, protocol=5)
+    try:
+        pickler.dump(value)
+        # Some objects dump and then fail to load. Code is spared the trial: loading it rebinds its class's methods.
+        if not pickler.has_code:
+            pickle.loads(buffer.getbuffer())
+    except OpenFile:
+        verb = "is" if isinstance(value, io.IOBase) else "holds"
+        raise ValueError(f"{verb} an open file, which cannot be stored. Pass its path instead") from None
+    except Exception as error:
+        raise ValueError(
+            f"is a {name}, which cannot be stored ({type(error).__name__}: {error}). "
+            "Pass plain data that the job can rebuild it from"
+        ) from None
+    record = {"type": name, "data": b64encode(buffer.getbuffer()).decode()}
+    return {"python": PYTHON, **record} if pickler.has_code else record
+
+
+def load(record: dict[str, str]) -> Any:
+    # Another version's bytecode can load and then crash the interpreter.
+    if record.get("python", PYTHON) != PYTHON:
+        raise Rejected(
+            f"It holds code pickled on Python {record['python']}, and this is Python {PYTHON}. "
+            "Use the same version on both sides, or push a function that can be imported."
+        )
+    return pickle.loads(b64decode(record["data"]))

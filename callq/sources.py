@@ -1,0 +1,93 @@
+"""Where settings come from, and which source wins."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import structs
+
+from callq.errors import SettingsError
+from callq.settings import CHECKS, Settings, check
+
+# A layer maps a setting to its checked value and the name of its source.
+Layer = dict[str, tuple[Any, str]]
+
+FILES = ("callq.toml", "pyproject.toml")
+STORE = ("url", "password", "namespace")
+
+
+class Process:
+    """The layers that hold for this whole process."""
+
+    def __init__(self) -> None:
+        # A runner takes its worker's settings in place of the environment and the file.
+        self.inherited: Settings | None = None
+        self.configured: Layer = {}
+        # Flags, and the store of a runner or a test. Application code that calls configure() cannot undo them.
+        self.pinned: Layer = {}
+
+
+process = Process()
+
+
+def layer(values: Mapping[str, Any], source: str) -> Layer:
+    return {name: (check(name, value, source), source) for name, value in values.items() if value is not None}
+
+
+def resolve(*layers: Layer) -> Settings:
+    """The settings, with each given layer winning over those before it."""
+    settings = process.inherited or _discover()
+    for given in layers:
+        settings = apply(settings, given)
+    return settings
+
+
+def inherit(settings: Settings) -> None:
+    process.inherited = settings
+    process.pinned = {name: (getattr(settings, name), settings.sources.get(name, "default")) for name in STORE}
+
+
+def apply(settings: Settings, given: Layer) -> Settings:
+    sources = settings.sources | {name: source for name, (_, source) in given.items()}
+    return structs.replace(settings, sources=sources, **{name: value for name, (value, _) in given.items()})
+
+
+def find_file() -> str | None:
+    """The nearest settings file, upward from the current folder."""
+    folder, below = os.getcwd(), None
+    while folder != below:
+        for name in FILES:
+            if os.path.isfile(path := os.path.join(folder, name)):
+                return path
+        folder, below = os.path.dirname(folder), folder
+    return None
+
+
+def _discover() -> Settings:
+    path = find_file()
+    found = layer({"url": os.environ.get("REDIS_URL") or None}, "REDIS_URL")
+    if path:
+        found |= layer(_read(path), path)
+    for name in CHECKS:
+        variable = f"CALLQ_{name.upper()}"
+        found |= layer({name: os.environ.get(variable) or None}, variable)
+    return apply(Settings(root=os.path.dirname(path) if path else os.getcwd()), found)
+
+
+def _read(path: str) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            document = tomllib.loads(file.read())
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(f"{path}: not valid TOML: {error}.") from None
+    except OSError as error:
+        raise SettingsError(f"{path}: cannot be read: {error.strerror}.") from None
+    if os.path.basename(path) == "pyproject.toml":
+        document = document.get("tool", {}).get("callq", {})
+        if not isinstance(document, dict):
+            raise SettingsError(f"{path}: tool.callq must be a table, written [tool.callq].")
+    return document

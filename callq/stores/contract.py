@@ -1,0 +1,243 @@
+"""What every store does.
+
+Each method is one atomic change, and uses the store's clock. Times are epoch milliseconds. An instance holds one
+connection and serves one thread at a time.
+
+A write carries a token, "sender:sequence". Sent again with the same token, it changes nothing more and gives the same
+reply. A claim's token is also its lease.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, TypeVar
+
+from msgspec import Struct
+
+from callq.tries import Claimed, Settlement, State
+
+T = TypeVar("T")
+Part = Literal["body", "result", "errors"]
+Change = Literal["retry", "cancel", "delete"]
+
+FORMAT = 1
+MAX_JOBS = 1000
+MAX_BYTES = 2**20
+# The longest that a driver may wait on its socket, in seconds.
+PATIENCE = 3.0
+DEFAULT_KEEP = 3_600_000
+# How many ended jobs stay that have no result and no `keep_for`.
+HISTORY = 100_000
+KEPT_ERRORS = 10
+# In the table of pauses, this stands for every queue that has no entry of its own.
+EVERY_QUEUE = ""
+
+
+class Rules(Struct, omit_defaults=True, gc=False):
+    """What a store enforces for a job. `unique` and `throttle` are hashes of the user's keys."""
+
+    delay: int = 0
+    run_at: int | None = None
+    expires_in: int | None = None
+    keep: int | None = None
+    unique: str | None = None
+    debounce: bool = False
+    throttle: str | None = None
+    concurrency: int | None = None
+    rate: int | None = None
+    period: int | None = None
+    parents: list[str] = []
+
+
+class NewJob(Struct, gc=False):
+    id: str
+    queue: str
+    priority: int
+    body: bytes
+    rules: Rules | None = None
+
+
+class Claim(Struct, gc=False):
+    """Which ready jobs to take.
+
+    Queues take turns, in the given order or, if none is named, all of them by name. A turn is `shares[i]` jobs (or
+    `shares[0]`), and 0 is as many as there are. The queue `last` starts with `left` jobs of its turn to go.
+
+    Up to `limit` jobs are taken, but no more than `slots` if one is throttled, debounced or was lost before. Lost
+    jobs past the first `suspects` are stepped over.
+    """
+
+    limit: int = 1
+    slots: int = 1
+    suspects: int = 1
+    queues: list[str] = []
+    shares: list[int] = []
+    last: str = ""
+    left: int = 0
+    force: bool = False
+
+
+class Beat(Struct):
+    """A worker's entry in the list of live ones. Empty `info` takes it out."""
+
+    worker: str
+    info: str
+
+
+class Exchange(Struct, gc=False):
+    """A worker's one round trip: renew, settle, do upkeep, then claim."""
+
+    lease: int
+    settle: list[Settlement] = []
+    renew: list[Claimed] = []
+    claim: Claim | None = None
+    upkeep: bool = False
+    # The worker was asked to stop, so if it now vanishes its jobs are not to blame.
+    stopping: bool = False
+    progress: dict[str, str] = {}
+    beat: Beat | None = None
+
+
+class Reply(Struct, gc=False):
+    now: int
+    jobs: list[Claimed] = []
+    # Settlements that did not go as asked: "cancelled", or "refused" if the lease was gone.
+    overruled: dict[str, str] = {}
+    # Of the renewed jobs: those that are no longer the worker's, and those that someone wants cancelled.
+    revoked: list[str] = []
+    cancelled: list[str] = []
+    # Milliseconds until a waiting job needs attention; -1 if none does.
+    next_due: int = -1
+    # From upkeep: the jobs taken back from vanished workers, and whether more are about to be.
+    recovered: list[str] = []
+    recovering: bool = False
+    # More old history is waiting to be trimmed.
+    behind: bool = False
+    restarts: int = 0
+
+
+class Record(Struct):
+    """A stored job. `at` is when it became, or will become, ready; or when it ended."""
+
+    id: str
+    queue: str
+    state: State
+    priority: int
+    tries: int
+    lost: int
+    pushed: int
+    at: int
+    started: int
+    # Jobs of one state are listed in this order, or its reverse once they have ended.
+    position: tuple[int, int, str]
+    # Why it was cancelled: "asked", "expired" or "parent".
+    reason: str = ""
+    progress: str = ""
+    body: bytes = b""
+    result: bytes | None = None
+    errors: list[bytes] = []
+
+
+class Overview(Struct):
+    now: int
+    counts: dict[str, dict[State, int]] = {}
+    oldest_ready: dict[str, int] = {}
+    paused: dict[str, bool] = {}
+    # Each live worker's info, with the time of its last beat.
+    workers: list[tuple[int, str]] = []
+
+
+class Cursor(Struct):
+    """A schedule's memory: slots up to `slot` are dealt with, and `job` is the last that it made."""
+
+    pattern: str
+    slot: int
+    job: str = ""
+    fired: int = 0
+
+
+class Broker(ABC):
+    """Moves jobs."""
+
+    @abstractmethod
+    def push(self, token: str, jobs: Sequence[NewJob]) -> dict[int, str]:
+        """Store jobs. For each index that was not stored, the reply has the id of the twin that holds its key.
+
+        A debounced job replaces its twin if it carries the twin's id. If that twin has started since, the id is "".
+        """
+
+    @abstractmethod
+    def exchange(self, token: str, request: Exchange) -> Reply: ...
+
+    @abstractmethod
+    def wait(self, seconds: float) -> bool:
+        """Block until there may be work that was not there when this last returned."""
+
+    @abstractmethod
+    def overview(self) -> Overview: ...
+
+    @abstractmethod
+    def scan(self, state: State, queue: str, after: Record | None, limit: int, parts: Sequence[Part]) -> list[Record]:
+        """The next jobs of a queue in one state. Big jobs make a short page; only an empty one is the end."""
+
+    @abstractmethod
+    def change(self, token: str, change: Change, ids: Sequence[str], only: State | None = None) -> list[str]:
+        """Retry failed or cancelled jobs, cancel unfinished ones, or delete ones that are not running.
+
+        Each reply is "ok", "missing" or the state that forbids it, as any but `only` does if that is given. A retry may
+        also get "parent", if one is cancelled or gone, or "twin:" and the id of the job that holds its unique key.
+        """
+
+    def risks(self) -> dict[str, str]:
+        """What, in the server's own set-up, could lose jobs: "eviction" or "persistence", with a sentence on each."""
+        return {}
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drop the connection. The next call makes a new one."""
+
+
+class Store(Broker):
+    """A Broker that also knows jobs by id."""
+
+    @abstractmethod
+    def get(self, ids: Sequence[str], parts: Sequence[Part]) -> dict[str, Record]: ...
+
+    @abstractmethod
+    def find(self, prefix: str) -> list[str]:
+        """Ids that begin with these hex digits: all of them, or at least two."""
+
+    @abstractmethod
+    def pause(self, token: str, queue: str, paused: bool) -> None: ...
+
+    @abstractmethod
+    def restart(self, token: str) -> None:
+        """Raise the count of restarts that workers watch."""
+
+    @abstractmethod
+    def cursors(self) -> tuple[int, dict[str, Cursor]]:
+        """The time, and each schedule's cursor."""
+
+    @abstractmethod
+    def fire(self, token: str, name: str, seen: int, cursor: Cursor, jobs: Sequence[NewJob], overlap: bool) -> bool:
+        """If the schedule's slot is still `seen` (-1: it is new), move its cursor and push the jobs.
+
+        Without `overlap` the jobs are skipped while the last one is unfinished. Returns whether any was pushed.
+        """
+
+    @abstractmethod
+    def advance(self, token: str, millis: int) -> None:
+        """Set this namespace's clock forward, for tests."""
+
+
+def in_calls(items: Sequence[T], size: Callable[[T], int]) -> Iterator[Sequence[T]]:
+    """Cut items into runs that one call may carry."""
+    start = 0
+    while start < len(items):
+        run = items[start : start + MAX_JOBS]
+        if len(run) > 1 and sum(map(size, run)) > MAX_BYTES:
+            count = total = 0
+            while (total := total + size(run[count])) <= MAX_BYTES:
+                count += 1
+            run = run[: max(count, 1)]
+        start += len(run)
+        yield run

@@ -1,0 +1,89 @@
+"""Calls to a store from any thread or process, with one deadline above all resends."""
+
+import os
+import time
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+from callq.errors import StoreError, StoreUnavailable
+from callq.settings import Settings
+from callq.stores import urls
+from callq.stores.contract import Broker
+
+T = TypeVar("T")
+
+# No attempt starts later than this. With one wait to connect and one to read, a call ends within 10 seconds.
+LAST_ATTEMPT = 3.5
+
+
+class Sender:
+    """One connection, and the source of the tokens that make its writes safe to repeat."""
+
+    def __init__(self, store: Broker) -> None:
+        self.store = store
+        self._id = os.urandom(8).hex()
+        self._sequence = 0
+
+    def token(self) -> str:
+        self._sequence += 1
+        return f"{self._id}:{self._sequence}"
+
+
+class Link:
+    def __init__(self, settings: Settings) -> None:
+        self.address = urls.Address(settings)
+        self._pid = os.getpid()
+        self._idle: list[Sender] = []
+        weakref.finalize(self, _close, self._idle, self._pid)
+
+    @cached_property
+    def open(self) -> Callable[[], Broker]:
+        """Makes a store with a connection of its own."""
+        return urls.connector(self.address)
+
+    def read(self, call: Callable[[Any], T]) -> T:
+        return self.write(lambda store, _: call(store))
+
+    def write(self, call: Callable[[Any, str], T]) -> T:
+        """Run `call(store, token)`, and again with the same token for as long as the store is briefly away."""
+        if self._pid != os.getpid():
+            # The parent goes on using these connections.
+            self._pid = os.getpid()
+            self._idle.clear()
+        try:
+            sender = self._idle.pop()
+        except IndexError:
+            sender = Sender(self.open())
+        try:
+            result = _persist(call, sender.store, sender.token())
+        except BaseException:
+            # A reply may still be on its way, and the next call must not take it for its own.
+            sender.store.close()
+            raise
+        self._idle.append(sender)
+        return result
+
+    def close(self) -> None:
+        _close(self._idle, self._pid)
+
+
+def _persist(call: Callable[[Any, str], T], store: Broker, token: str) -> T:
+    give_up = time.monotonic() + LAST_ATTEMPT
+    pause = 0.0
+    maybe_stored = False
+    while True:
+        try:
+            return call(store, token)
+        except StoreError as error:
+            error.maybe_stored = maybe_stored = maybe_stored or error.maybe_stored
+            if not isinstance(error, StoreUnavailable) or time.monotonic() + pause > give_up:
+                raise
+        time.sleep(pause)
+        pause = min(pause * 2 + 0.02, 0.5)
+
+
+def _close(idle: list[Sender], pid: int) -> None:
+    while idle and pid == os.getpid():
+        idle.pop().store.close()

@@ -1,0 +1,111 @@
+"""One connection to the Redis node that holds a namespace."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import redis
+from redis import exceptions
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from callq import hooks
+from callq.errors import StoreError, StoreUnavailable, needs_extra
+from callq.stores.contract import PATIENCE, Broker
+from callq.stores.redis.store import RedisStore
+from callq.stores.urls import Address
+
+_TLS = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile", "ssl_password", "ssl_cert_reqs")
+_TLS_SWITCH = "ssl_check_hostname"
+_OPTIONS = ("db", "username", "client_name")
+# Replies from a server that will serve again soon, or from one that is no longer the right one.
+_PASSING = (exceptions.ReadOnlyError, exceptions.ClusterError, exceptions.AskError, exceptions.TryAgainError)
+_PASSING_TEXT = ("BUSY", "NOREPLICAS", "UNBLOCKED", "MASTERDOWN")
+
+
+class Connection:
+    """Holds one of redis-py's connections for good, which costs half as much for each call as its pool does."""
+
+    def __init__(self, address: Address, make_client: Callable[[], Any]) -> None:
+        self._address = address
+        self._make_client = make_client
+        self._client: Any = None
+        self._socket: Any = None
+
+    def call(self, *command: object) -> Any:
+        sent = False
+        try:
+            if self._socket is None:
+                self._client = hooks.apply("callq/connection", self._make_client(), self._address.url)
+                self._socket = self._client.connection_pool.get_connection()
+            sent = True
+            self._socket.send_command(*command, check_health=False)
+            return self._socket.read_response(disable_decoding=True)
+        except (exceptions.RedisError, exceptions.RedisClusterException, OSError) as error:
+            raise self._translate(error, sent) from None
+
+    def _translate(self, error: Exception, sent: bool) -> StoreError:
+        address = self._address
+        cause = address.explain(error)
+        if isinstance(error, exceptions.AuthenticationError):
+            self.close()
+            return StoreError(f"{address} refused the log-in: {cause}. Check the user name and the password.")
+        if isinstance(error, exceptions.OutOfMemoryError) or "'maxmemory'" in cause:
+            return StoreError(f"{address} is full. Let workers drain it, or raise its maxmemory.")
+        passing = isinstance(error, _PASSING) or cause.startswith(_PASSING_TEXT) or "read only replica" in cause
+        if isinstance(error, exceptions.ResponseError) and not passing:
+            return StoreError(f"{address} refused the call: {cause}.")
+        self.close()
+        return StoreUnavailable(
+            f"Cannot reach {address}: {cause}. Check that the server is up and the URL is right.", sent and not passing
+        )
+
+    def close(self) -> None:
+        if self._socket is not None:
+            self._socket.disconnect()
+            self._client.connection_pool.release(self._socket)
+        self._client = self._socket = None
+
+
+def _options(address: Address) -> dict[str, Any]:
+    secure = address.scheme.startswith("rediss")
+    address.check_query((*_OPTIONS, *_TLS, _TLS_SWITCH) if secure else _OPTIONS)
+    options: dict[str, Any] = {
+        "username": address.username or None,
+        **address.query,
+        "password": address.password or None,
+        "socket_timeout": PATIENCE,
+        "socket_connect_timeout": PATIENCE,
+        # The driver's own resends would run outside callq's deadline.
+        "retry": Retry(NoBackoff(), 0),
+        "protocol": 2,
+    }
+    database = options.get("db") or ("0" if address.scheme == "unix" else address.path.strip("/") or "0")
+    if not (database.isascii() and database.isdigit() and len(database) < 10):
+        raise address.error('must end in a database number, as "redis://localhost:6379/0" does.')
+    options["db"] = int(database)
+    if secure:
+        if options.setdefault("ssl_cert_reqs", "required") not in ("none", "optional", "required"):
+            raise address.error('must set ssl_cert_reqs to "required", "optional" or "none".')
+        checked = options.get(_TLS_SWITCH, "true").lower() not in ("false", "0", "no")
+        options |= {"ssl": True, _TLS_SWITCH: checked and options["ssl_cert_reqs"] != "none"}
+    return options
+
+
+@cache
+def _fake_server(url: str) -> Any:
+    with needs_extra("testing"):
+        import fakeredis
+        import lupa  # noqa: F401  # Without it, fakeredis would only say that it knows no EVAL.
+
+    return partial(fakeredis.FakeRedis, server=fakeredis.FakeServer(), protocol=2)
+
+
+def connector(address: Address) -> Callable[[], Broker]:
+    if address.scheme == "memory":
+        make_client = _fake_server(address.url)
+    elif address.scheme == "unix":
+        make_client = partial(redis.Redis, unix_socket_path=address.path, **_options(address))
+    else:
+        make_client = partial(redis.Redis, *address.endpoint(6379), **_options(address))
+    return lambda: RedisStore(address, Connection(address, make_client))

@@ -1,0 +1,89 @@
+-- Every key begins with KEYS[1], "namespace:{namespace}:", so a namespace lives in one Cluster slot.
+--
+--   meta                    hash    format, seq (the last one given out), skew, restarts, squeeze
+--   bodies                  hash    id: the job's JSON
+--   origins                 hash    id: seq .. priority. A seq is 16 digits: the push's time in microseconds, made unique
+--   states                  hash    id: "state tries lost at started lease queue\n" .. JSON extras, if it has any
+--   results, progress       hash    id: JSON
+--   errors:ID               list    the last failures, as JSON
+--   ready:QUEUE             zset    places, scored by priority. A place is at .. "+" .. seq .. id
+--   scheduled:QUEUE         zset    places, scored 0; so is blocked:QUEUE
+--   done:QUEUE              zset    ids, scored by when they ended; so are failed:QUEUE and cancelled:QUEUE
+--   running                 hash    queue: how many of its jobs run
+--   queues                  set     the queues that have jobs
+--   active                  zset    the queues that have ready jobs, by name
+--   paused                  hash    queue, or "" for all: 1 or 0
+--   timers                  zset    seq .. id, scored by when the job is due, expires or may pass its throttle
+--   leases                  zset    tokens, scored by when they end
+--   lease:TOKEN             hash    ids, left (how many still run), length, marked, stopping
+--   marked                  set     the tokens of lapsed leases that upkeep has marked
+--   recent                  list    ids that ended with nothing to keep, oldest first
+--   trash                   zset    other ended ids, and "#" .. a rate log's name, scored by when they go
+--   unique                  hash    key: the id that holds it
+--   parents:ID, children:ID set     ids
+--   line:KEY:QUEUE          zset    the places of a throttle key's waiting jobs. Only the first may be ready
+--   fronts:KEY              hash    queue: the id at the front of its line
+--   busy:KEY                set     a throttle key's running ids
+--   starts:KEY              list    a throttle key's last start times
+--   schedules               hash    name: cursor
+--   workers, alive          hash, zset    worker: its last beat; and when that lapses
+--   news                    stream  one entry, replaced to wake idle workers
+--   sender:ID               string  a sender's last sequence number and reply. The only key with a TTL
+--
+-- A plain job is small, has no rules and has not run. Its `at` is "-" and its place is seq .. id, so a whole batch of
+-- them shares one state string, and is claimed, settled and trimmed without being parsed.
+
+local call, prefix = redis.call, KEYS[1]
+local meta = call('HMGET', prefix .. 'meta', 'format', 'seq', 'skew', 'restarts', 'squeeze')
+if meta[1] and tonumber(meta[1]) > FORMAT then
+  return redis.error_reply('CALLQ_FORMAT ' .. meta[1])
+end
+local clock = call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000) + (meta[3] or 0)
+
+-- Lua's own conversion keeps only 14 digits.
+local function digits(number)
+  return string.format('%d', number)
+end
+
+-- Take `count` seqs, and return the one before the first. They rise even if the clock falls.
+local function reserve(count)
+  local last = math.max(tonumber(meta[2]) or 0, now * 1000)
+  meta[2] = last + count
+  call('HSET', prefix .. 'meta', 'format', digits(FORMAT), 'seq', digits(meta[2]))
+  return last
+end
+
+local function wake()
+  call('XADD', prefix .. 'news', 'MAXLEN', '1', '*', 'work', '1')
+end
+
+local function activate(queue)
+  if call('ZADD', prefix .. 'active', '0', queue) == 1 then
+    call('SADD', prefix .. 'queues', queue)
+    wake()
+  end
+end
+
+-- The reply that this write gave before, if it is a resend. A late copy of an older write is refused.
+local token, receipt, sequence = ARGV[1], nil, nil
+local function repeated()
+  local sender
+  sender, sequence = token:match('(.*):(.*)')
+  receipt = prefix .. 'sender:' .. sender
+  local last = call('GET', receipt)
+  if last then
+    local gap = last:find(' ', 1, true)
+    local seen = last:sub(1, gap - 1)
+    if seen == sequence then
+      return last:sub(gap + 1)
+    elseif tonumber(seen) > tonumber(sequence) then
+      error('this write was overtaken by a later one')
+    end
+  end
+end
+
+local function remember(reply)
+  call('SET', receipt, sequence .. ' ' .. reply, 'PX', '60000')
+  return reply
+end

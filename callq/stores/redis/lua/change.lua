@@ -1,0 +1,57 @@
+-- needs: base jobs flow
+-- Retry, cancel or delete jobs. ARGV: token, the change, the one state that it may apply to or "", then ids.
+
+local changes = {}
+
+function changes.retry(job)
+  local x = job.x
+  if job.state ~= 'failed' and job.state ~= 'cancelled' then
+    return job.state
+  end
+  local holder = x.unique and call('HGET', prefix .. 'unique', x.unique)
+  if holder then
+    return 'twin:' .. holder
+  end
+  local waiting = x.waiting and unfinished(load(call('SMEMBERS', prefix .. 'parents:' .. job.id)))
+  if waiting == false then
+    return 'parent'
+  end
+  edit(job)
+  if x.unique then
+    call('HSET', prefix .. 'unique', x.unique, job.id)
+  end
+  job.tries, job.lost, x.waiting, x.drop, x.reason = 0, 0, waiting, nil, nil
+  enqueue(job, now)
+end
+
+function changes.cancel(job)
+  if ENDED[job.state] then
+    return job.state
+  elseif job.state == 'running' then
+    edit(job)
+    job.x.cancel = true
+  else
+    finish(job, 'cancelled', 'asked')
+  end
+end
+
+function changes.delete(job)
+  if job.state == 'running' then
+    return job.state
+  end
+  drop(job)
+end
+
+local before = repeated()
+if before then
+  return before
+end
+write_even_if_full()
+local replies = {}
+for i, job in ipairs(load({unpack(ARGV, 4)})) do
+  replies[i] = (not job or job.state == 'gone') and 'missing'
+    or ARGV[3] ~= '' and ARGV[3] ~= job.state and job.state
+    or changes[ARGV[2]](job) or 'ok'
+end
+commit()
+return remember(cjson.encode(replies))

@@ -1,0 +1,166 @@
+-- Take ready jobs under a lease, queue by queue in turn.
+
+local PLAIN_PLACE, SMALL = 48, 1024
+local taken, rows = {}, {}
+
+local function row(id, queue_json, tries, lost, at, is_plain)
+  taken[#taken + 1] = id
+  rows[#rows + 1] = '["' .. id .. '",' .. queue_json .. ',' .. tries .. ',' .. lost .. ',' .. at:sub(1, 13) .. ','
+    .. is_plain .. ',"' .. token .. '"]'
+end
+
+-- The queues to serve, in the order of their turns.
+local function lineup(claim)
+  local paused, flat = {}, claim.force and {} or call('HGETALL', prefix .. 'paused')
+  for i = 1, #flat, 2 do
+    paused[flat[i]] = flat[i + 1]
+  end
+  local names, start = claim.queues, 0
+  if #names == 0 then
+    -- Each active queue yields a job, so a page is enough; the spare ones stand in for those that do not.
+    local page = paused[''] == '1' and '-1' or digits(claim.limit + #flat + 16)
+    local from, to = claim.left > 0 and '[' or '(', claim.left > 0 and '(' or '['
+    names = call('ZRANGEBYLEX', prefix .. 'active', from .. claim.last, '+', 'LIMIT', '0', page)
+    if #names ~= tonumber(page) and claim.last ~= '' then
+      for _, name in ipairs(call('ZRANGEBYLEX', prefix .. 'active', '-', to .. claim.last, 'LIMIT', '0', page)) do
+        names[#names + 1] = name
+      end
+    end
+  else
+    for i, name in ipairs(names) do
+      start = name == claim.last and i - math.min(claim.left, 1) or start
+    end
+  end
+  local lines = {}
+  for step = 0, #names - 1 do
+    local i = (start + step) % #names + 1
+    local queue, share = names[i], claim.shares[i] or claim.shares[1] or 0
+    if (paused[queue] or paused['']) ~= '1' then
+      share = share > 0 and share or MAX_JOBS
+      local turn = queue == claim.last and claim.left > 0 and claim.left or share
+      lines[#lines + 1] = {queue = queue, share = share, turn = turn, page = {}, used = 0, read = 0}
+    end
+  end
+  return lines
+end
+
+local function start(job)
+  edit(job)
+  job.state, job.started, job.lease = 'running', NOW, token
+  row(job.id, cjson.encode(job.queue), job.tries, job.lost, job.at, '0')
+  local x = job.x
+  if x.debounce then
+    release_key(job)
+  end
+  if x.rate then
+    call('LPUSH', prefix .. 'starts:' .. x.throttle, NOW)
+    call('LTRIM', prefix .. 'starts:' .. x.throttle, '0', digits(x.rate - 1))
+    call('ZADD', prefix .. 'trash', 'GT', digits(now + x.period + 1), '#' .. x.throttle)
+  end
+end
+
+local function start_plain(line, member)
+  if not line.status then
+    line.status = 'running 0 0 - ' .. NOW .. ' ' .. token .. ' ' .. line.queue .. '\n'
+    line.json, line.key = cjson.encode(line.queue), 'ready:' .. line.queue
+  end
+  local id = member:sub(17)
+  later(removals, 'ZREM', line.key, member)
+  later(additions, 'HSET', 'states', id, line.status)
+  row(id, line.json, '0', '0', member, '1')
+  line.plain = (line.plain or 0) + 1
+end
+
+local function count_plain(lines)
+  for _, line in ipairs(lines) do
+    if line.plain then
+      tally('running', line.queue, line.plain)
+      tally('lease:' .. token, 'left', line.plain)
+      touched[line.queue], line.plain = true, nil
+    end
+  end
+end
+
+local function claim_jobs(claim)
+  local lines = lineup(claim)
+  local limit, suspects, room, alive, expired = claim.limit, claim.suspects, MAX_BYTES, #lines, 0
+
+  -- Returns whether the job was taken.
+  local function consider(job, member, line)
+    local x = job and job.x
+    if not job or job.state ~= 'ready' then
+      -- Only eviction or a hand in redis-cli leaves a place with no job.
+      later(removals, 'ZREM', 'ready:' .. line.queue, member)
+      touched[line.queue] = true
+      return false
+    elseif x.expires and x.expires <= now then
+      expired = expired + 1
+      limit = expired < MAX_JOBS and limit or 0
+      finish(job, 'cancelled', 'expired')
+      return false
+    elseif job.lost > 0 and suspects == 0 then
+      return false
+    end
+    local size, alone = call('HSTRLEN', prefix .. 'bodies', job.id), job.lost > 0 or x.throttle or x.debounce
+    if #taken > 0 and (size > room or alone and #taken >= claim.slots) then
+      limit = 0
+      return false
+    end
+    room, suspects = room - size, suspects - math.min(job.lost, 1)
+    limit = alone and math.min(limit, claim.slots) or limit
+    start(job)
+    if x.throttle then
+      -- Its key may now be full, or its next job ready, in any queue.
+      count_plain(lines)
+      commit()
+      for _, each in ipairs(lines) do
+        each.page, each.used, each.read, each.small = {}, 0, 0, true
+      end
+    end
+    return true
+  end
+
+  while alive > 0 and #taken < limit do
+    for _, line in ipairs(lines) do
+      while line.turn > 0 and #taken < limit and room >= 0 do
+        if line.used == #line.page then
+          local want = math.max(math.min(line.turn, limit - #taken), math.ceil((limit - #taken) / alive))
+          want = line.small and 1 or want
+          line.page = call('ZRANGE', prefix .. 'ready:' .. line.queue, digits(line.read), digits(line.read + want - 1))
+          line.used, line.read, line.small = 0, line.read + #line.page, false
+          if #line.page == 0 then
+            line.turn, line.share, alive = 0, 0, alive - 1
+            break
+          end
+        end
+        line.used = line.used + 1
+        local member = line.page[line.used]
+        if #member == PLAIN_PLACE then
+          start_plain(line, member)
+          line.turn, room = line.turn - 1, room - SMALL
+        elseif consider(load({member:sub(34)})[1], member, line) then
+          line.turn = line.turn - 1
+        end
+      end
+      line.turn, limit = line.share, room < 0 and 0 or limit
+    end
+  end
+  count_plain(lines)
+  if #taken > 0 then
+    call('HSET', prefix .. 'lease:' .. token, 'ids', table.concat(taken, ' '))
+    extend(token)
+  end
+  commit()
+end
+
+-- The reply to a claim was lost: give again what it took, as far as the lease still holds.
+local function claim_again()
+  for _, job in ipairs(load(ids_of(token))) do
+    if job and job.lease == token then
+      row(job.id, cjson.encode(job.queue), job.tries, job.lost, job.at or job.seq, '0')
+    end
+  end
+  if #taken > 0 then
+    extend(token)
+  end
+end

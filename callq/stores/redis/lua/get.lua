@@ -1,0 +1,4 @@
+-- needs: base jobs describe
+-- ARGV: the parts, then ids.
+
+return describe(load({unpack(ARGV, 2)}))

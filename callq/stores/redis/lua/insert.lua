@@ -1,0 +1,78 @@
+-- Store new jobs. ARGV[2] lists each one's id, queue, priority, rules and whether it is small; the bodies follow.
+
+local headers = cjson.decode(ARGV[2])
+
+-- A script that fails keeps its earlier writes, so this comes before the first.
+for _, header in ipairs(headers) do
+  local parents = header[4] and header[4].parents or {}
+  for i, parent in ipairs(load(parents)) do
+    if not parent then
+      return redis.error_reply('CALLQ_PARENT ' .. parents[i])
+    end
+  end
+end
+
+local function link(job, ids)
+  local parents = load(ids)
+  in_parts('SADD', 'parents:' .. job.id, ids)
+  for _, parent in ipairs(parents) do
+    call('SADD', prefix .. 'children:' .. parent.id, job.id)
+    if not parent.x.parent then
+      edit(parent)
+      parent.x.parent = true
+      if parent.state == 'done' or parent.state == 'cancelled' then
+        parent.x.drop = parent.x.drop or millis(parent) + DEFAULT_KEEP
+      end
+    end
+  end
+  return unfinished(parents)
+end
+
+local function insert(id, queue, priority, rules, small, body, seq)
+  local job = {id = id, queue = queue, priority = priority, seq = seq, tries = 0, lost = 0, started = '0', lease = '-'}
+  job.at, job.x = (rules or not small) and seq, rules or {}
+  loaded[id] = job
+  edit(job)
+  later(additions, 'HSET', 'bodies', id, body)
+  later(additions, 'HSET', 'origins', id, seq .. priority)
+  later(additions, 'SADD', 'queues', queue)
+  local x = job.x
+  -- The clock is rounded down, so the extra millisecond keeps a delay from ending early.
+  local due, parents = x.run_at or x.delay and now + x.delay + 1, x.parents
+  x.expires = x.expires_in and now + x.expires_in
+  x.run_at, x.delay, x.expires_in, x.parents = nil, nil, nil, nil
+  if x.unique then
+    call('HSET', prefix .. 'unique', x.unique, id)
+  end
+  local waiting = parents and link(job, parents)
+  x.waiting = parents and (waiting or 0)
+  enqueue(job, due and due > now and due or nil)
+  if parents and not waiting then
+    finish(job, 'cancelled', 'parent')
+  end
+end
+
+-- Returns the index, from 0, and the twin of each job that was not stored.
+local function insert_all()
+  local last, twins = reserve(#headers), {}
+  for i, header in ipairs(headers) do
+    local id, rules = header[1], header[4]
+    local holder = rules and rules.unique and call('HGET', prefix .. 'unique', rules.unique)
+    local same = rules and rules.debounce and load({id})[1]
+    if holder and holder ~= id then
+      twins[#twins + 1] = {i - 1, holder}
+    elseif same and not holder then
+      twins[#twins + 1] = {i - 1, ''}
+    else
+      if same then
+        flush()
+        rules.parent, rules.errors = same.x.parent, same.x.errors
+        index(same, -1)
+        emptied[same.queue] = true
+      end
+      insert(id, header[2], header[3], rules, header[5], ARGV[2 + i], digits(last + i))
+    end
+  end
+  commit()
+  return twins
+end

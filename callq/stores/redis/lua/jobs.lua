@@ -1,0 +1,173 @@
+-- Jobs as tables. To change one, call edit(job) and set its fields; flush() then moves it between the indexes.
+
+local NOW = digits(now)
+local ENDED = {done = true, failed = true, cancelled = true}
+local loaded, edited, throttles = {}, {}, {}
+local removals, additions, tallies, touched = {}, {}, {}, {}
+
+-- At maxmemory, Redis checks only a script's first write, and lets a removal through.
+local function write_even_if_full()
+  call('DEL', prefix .. 'probe')
+end
+
+-- `unpack` fails near 8,000 values.
+local function in_parts(command, key, values)
+  if #values <= 4000 then
+    return #values > 0 and call(command, prefix .. key, unpack(values)) or {}
+  end
+  local replies = {}
+  for first = 1, #values, 4000 do
+    local reply = call(command, prefix .. key, unpack(values, first, math.min(first + 3999, #values)))
+    for i = 1, type(reply) == 'table' and #reply or 0 do
+      replies[first + i - 1] = reply[i]
+    end
+  end
+  return replies
+end
+
+-- The jobs with these ids, with false for each that is missing.
+local function load(ids)
+  local states, origins, jobs = in_parts('HMGET', 'states', ids), in_parts('HMGET', 'origins', ids), {}
+  for i, id in ipairs(ids) do
+    if not loaded[id] and states[i] and origins[i] then
+      local state, tries, lost, at, started, lease, queue, extras =
+        states[i]:match('^(%S+) (%d+) (%d+) (%S+) (%d+) (%S+) ([^\n]*)\n(.*)')
+      loaded[id] = {
+        id = id, state = state, tries = tonumber(tries), lost = tonumber(lost), at = at ~= '-' and at, started = started,
+        lease = lease, queue = queue, x = extras == '' and {} or cjson.decode(extras),
+        seq = origins[i]:sub(1, 16), priority = origins[i]:sub(17),
+      }
+    end
+    jobs[i] = loaded[id] and loaded[id].state ~= 'gone' and loaded[id] or false
+  end
+  return jobs
+end
+
+local function place(job)
+  return job.at and job.at .. '+' .. job.seq .. job.id or job.seq .. job.id
+end
+
+local function millis(job)
+  return tonumber((job.at or job.seq):sub(1, -4))
+end
+
+-- Hold a write back, so that it goes out in one command with its like.
+local function later(writes, command, key, first, second)
+  local write = writes[key]
+  if not write then
+    write = {command = command}
+    writes[key] = write
+  end
+  write[#write + 1] = first
+  write[#write + 1] = second
+end
+
+local function tally(key, field, change)
+  tallies[key] = tallies[key] or {}
+  tallies[key][field] = (tallies[key][field] or 0) + change
+end
+
+local function sorted(change, key, score, member)
+  if change > 0 then
+    later(additions, 'ZADD', key, score, member)
+  else
+    later(removals, 'ZREM', key, member)
+  end
+end
+
+-- Enter a job in (1), or take it out of (-1), every index that its fields call for.
+local earliest = math.huge
+local function index(job, change)
+  local state, queue, x = job.state, job.queue, job.x
+  if x.throttle then
+    throttles[x.throttle] = true
+  end
+  if state == 'running' then
+    tally('running', queue, change)
+    tally('lease:' .. job.lease, 'left', change)
+    if x.throttle then
+      later(change > 0 and additions or removals, change > 0 and 'SADD' or 'SREM', 'busy:' .. x.throttle, job.id)
+    end
+  elseif ENDED[state] then
+    sorted(change, state .. ':' .. queue, job.at:sub(1, -4), job.id)
+    if x.drop then
+      sorted(change, 'trash', x.drop, job.id)
+    end
+  else
+    sorted(change, state .. ':' .. queue, state == 'ready' and job.priority or '0', place(job))
+    if state == 'ready' then
+      touched[queue] = true
+    end
+    local timer = math.min(state == 'scheduled' and millis(job) or math.huge, x.expires or math.huge, x.wake or math.huge)
+    if timer < math.huge then
+      sorted(change, 'timers', timer, job.seq .. job.id)
+      earliest = change > 0 and math.min(earliest, timer) or earliest
+    end
+    if x.throttle and state ~= 'scheduled' and (x.waiting or 0) == 0 then
+      sorted(change, 'line:' .. x.throttle .. ':' .. queue, job.priority, place(job))
+      if change > 0 then
+        call('HSETNX', prefix .. 'fronts:' .. x.throttle, queue, '')
+      end
+    end
+  end
+end
+
+local function edit(job)
+  if not job.edited then
+    job.edited = true
+    edited[#edited + 1] = job
+    if job.state then
+      index(job, -1)
+      job.at = job.at or job.seq
+    end
+  end
+end
+
+local function flush()
+  for _, job in ipairs(edited) do
+    job.edited = false
+    if job.state ~= 'gone' then
+      index(job, 1)
+      local fields = {job.state, job.tries, job.lost, job.at or '-', job.started, job.lease, job.queue}
+      local extras = next(job.x) and cjson.encode(job.x) or ''
+      later(additions, 'HSET', 'states', job.id, table.concat(fields, ' ') .. '\n' .. extras)
+    end
+  end
+  if earliest < math.huge and call('ZCOUNT', prefix .. 'timers', '-inf', earliest) == 0 then
+    wake()
+  end
+  for key, write in pairs(removals) do
+    in_parts(write.command, key, write)
+  end
+  for key, write in pairs(additions) do
+    in_parts(write.command, key, write)
+  end
+  for key, fields in pairs(tallies) do
+    for field, change in pairs(fields) do
+      if change ~= 0 and call('HINCRBY', prefix .. key, field, digits(change)) <= 0 then
+        if key == 'running' then
+          call('HDEL', prefix .. key, field)
+        else
+          call('DEL', prefix .. key)
+          call('ZREM', prefix .. 'leases', key:sub(7))
+        end
+      end
+    end
+  end
+  for queue in pairs(touched) do
+    if call('EXISTS', prefix .. 'ready:' .. queue) == 1 then
+      activate(queue)
+    else
+      call('ZREM', prefix .. 'active', queue)
+    end
+  end
+  edited, removals, additions, tallies, touched, earliest = {}, {}, {}, {}, {}, math.huge
+end
+
+local function ids_of(lease)
+  local ids = {}
+  for id in (call('HGET', prefix .. 'lease:' .. lease, 'ids') or ''):gmatch('%S+') do
+    ids[#ids + 1] = id
+  end
+  return ids
+end

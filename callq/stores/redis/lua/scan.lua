@@ -1,0 +1,57 @@
+-- needs: base jobs describe
+-- A page of one queue's jobs in one state. ARGV: the parts, the request, then the position to start after.
+
+local ask = cjson.decode(ARGV[2])
+local ended = ENDED[ask.state]
+
+local function running()
+  local jobs = {}
+  for _, lease in ipairs(call('ZRANGE', prefix .. 'leases', '0', '-1')) do
+    for _, job in ipairs(load(ids_of(lease))) do
+      if job and job.lease == lease and job.queue == ask.queue and (not ask.after or place(job) > ARGV[4] .. ARGV[5]) then
+        jobs[#jobs + 1] = job
+      end
+    end
+  end
+  table.sort(jobs, function(a, b) return place(a) < place(b) end)
+  return {unpack(jobs, 1, math.min(#jobs, ask.limit))}
+end
+
+-- Lua's own comparison follows the server's locale, and a sorted set's does not.
+local function precedes(a, b)
+  for i = 1, math.min(#a, #b) do
+    if a:byte(i) ~= b:byte(i) then
+      return a:byte(i) < b:byte(i)
+    end
+  end
+  return #a < #b
+end
+
+-- How many members come before a position. The job that had it may have moved on, so it is found by halving.
+local function rank(key, score, member)
+  local low, high = call('ZCOUNT', key, '-inf', '(' .. score), call('ZCOUNT', key, '-inf', score)
+  while low < high do
+    local middle = math.floor((low + high) / 2)
+    if precedes(call('ZRANGE', key, digits(middle), digits(middle))[1], member) then
+      low = middle + 1
+    else
+      high = middle
+    end
+  end
+  return low
+end
+
+if ask.state == 'running' then
+  return describe(running())
+end
+local key, first = prefix .. ask.state .. ':' .. ask.queue, 0
+if ask.after and ended then
+  first = call('ZCARD', key) - rank(key, ARGV[4], ask.after)
+elseif ask.after then
+  first = rank(key, ARGV[3], ARGV[4] .. ARGV[5] .. '\0')
+end
+local ids = call(ended and 'ZREVRANGE' or 'ZRANGE', key, digits(first), digits(first + ask.limit - 1))
+for i, member in ipairs(ids) do
+  ids[i] = ended and member or member:sub(#member == 48 and 17 or 34)
+end
+return describe(load(ids))

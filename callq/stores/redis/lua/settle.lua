@@ -1,0 +1,131 @@
+-- Store outcomes and renew leases, for the owner only.
+
+local ask = cjson.decode(ARGV[2])
+local reply = {now = now, restarts = tonumber(meta[4])}
+
+local function note(list, value)
+  reply[list] = reply[list] or {}
+  table.insert(reply[list], value)
+end
+
+local function overrule(id, state)
+  reply.overruled = reply.overruled or {}
+  reply.overruled[id] = state
+end
+
+-- Every way back to the queue passes here, so none can miss a cancel.
+local function give_back(job, due)
+  if job.x.cancel then
+    finish(job, 'cancelled', 'asked')
+    return 'cancelled'
+  end
+  enqueue(job, due)
+end
+
+local function settle(job, outcome)
+  if not job or job.lease ~= outcome.lease then
+    return overrule(outcome.id, 'refused')
+  end
+  edit(job)
+  job.tries = job.tries + (outcome.used_try and 1 or 0)
+  job.lost = job.lost + (outcome.lost and 1 or 0)
+  if outcome.error then
+    job.x.errors = true
+    call('RPUSH', prefix .. 'errors:' .. job.id, ARGV[2 + outcome.error])
+    call('LTRIM', prefix .. 'errors:' .. job.id, -KEPT_ERRORS, -1)
+  end
+  if outcome.result then
+    job.x.result = true
+    later(additions, 'HSET', 'results', job.id, ARGV[2 + outcome.result])
+  end
+  if outcome.body then
+    later(additions, 'HSET', 'bodies', job.id, ARGV[2 + outcome.body])
+  end
+  if outcome.state ~= 'ready' or outcome.lost then
+    job.x.expires = nil
+  end
+  if ENDED[outcome.state] then
+    finish(job, outcome.state)
+  elseif give_back(job, outcome.state == 'scheduled' and now + outcome.delay + math.min(outcome.delay, 1) or nil) then
+    overrule(job.id, 'cancelled')
+  end
+end
+
+-- Jobs that were plain when claimed, and are done with no result.
+local function settle_plain(lease, ids)
+  local states, groups, others = call('HMGET', prefix .. 'states', unpack(ids)), {}, {}
+  for i = 1, #ids do
+    local status = states[i] or ''
+    local group = groups[status]
+    if not group then
+      local started, holder, queue = status:match('^running 0 0 %- (%d+) (%S+) ([^\n]*)\n$')
+      group = holder == lease and {started = started, queue = queue} or others
+      groups[status] = group
+    end
+    group[#group + 1] = ids[i]
+  end
+  for _, group in pairs(groups) do
+    if group ~= others then
+      local status = 'done 1 0 ' .. NOW .. '000 ' .. group.started .. ' - ' .. group.queue .. '\n'
+      local fields, members = {}, {}
+      for i = 1, #group do
+        fields[2 * i - 1], fields[2 * i] = group[i], status
+        members[2 * i - 1], members[2 * i] = NOW, group[i]
+      end
+      call('HSET', prefix .. 'states', unpack(fields))
+      call('ZADD', prefix .. 'done:' .. group.queue, unpack(members))
+      call('RPUSH', prefix .. 'recent', unpack(group))
+      tally('running', group.queue, -#group)
+      tally('lease:' .. lease, 'left', -#group)
+    end
+  end
+  for i, job in ipairs(load(others)) do
+    settle(job, {id = others[i], lease = lease, state = 'done', used_try = true})
+  end
+end
+
+local function settle_all()
+  for lease, ids in pairs(ask.plain or {}) do
+    settle_plain(lease, ids)
+  end
+  if ask.settle then
+    local ids = {}
+    for i, outcome in ipairs(ask.settle) do
+      ids[i] = outcome.id
+    end
+    for i, job in ipairs(load(ids)) do
+      settle(job, ask.settle[i])
+    end
+  end
+end
+
+local function extend(lease)
+  call('ZADD', prefix .. 'leases', digits(now + ask.lease), lease)
+  call('HSET', prefix .. 'lease:' .. lease, 'length', digits(ask.lease), 'marked', '0', 'stopping', ask.stopping and '1' or '0')
+end
+
+local function renew()
+  local ids, extended = {}, {}
+  for i, held in ipairs(ask.renew) do
+    ids[i] = held[1]
+  end
+  for i, job in ipairs(load(ids)) do
+    local lease = ask.renew[i][2]
+    if not job or job.lease ~= lease then
+      note('revoked', ids[i])
+    else
+      if not extended[lease] then
+        extended[lease] = true
+        extend(lease)
+      end
+      if job.x.cancel then
+        note('cancelled', job.id)
+      end
+      if ask.progress and ask.progress[job.id] then
+        edit(job)
+        job.x.progress = true
+        call('HSET', prefix .. 'progress', job.id, ask.progress[job.id])
+      end
+    end
+  end
+end

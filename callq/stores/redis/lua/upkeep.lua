@@ -1,0 +1,132 @@
+-- Due jobs, lapsed leases and old history, each in bounded steps.
+
+-- On a full Redis the history shrinks to this for a minute, so that draining frees memory.
+local SQUEEZED = 1000
+
+local function next_timer()
+  local first = call('ZRANGE', prefix .. 'timers', '0', '0', 'WITHSCORES')
+  return tonumber(first[2])
+end
+
+local function run_timers()
+  local members, ids = call('ZRANGEBYSCORE', prefix .. 'timers', '-inf', NOW, 'LIMIT', '0', MAX_JOBS), {}
+  for i, member in ipairs(members) do
+    ids[i] = member:sub(17)
+    later(removals, 'ZREM', 'timers', member)
+  end
+  for _, job in ipairs(load(ids)) do
+    if job and job.x.expires and job.x.expires <= now then
+      finish(job, 'cancelled', 'expired')
+    elseif job then
+      edit(job)
+      job.x.wake = nil
+      enqueue(job)
+    end
+  end
+  commit()
+end
+
+-- A lapsed lease is first marked. After an outage of the store, that gives its worker time to come back.
+local function recover()
+  local budget = MAX_JOBS
+  for _, lease in ipairs(call('ZRANGEBYSCORE', prefix .. 'leases', '-inf', NOW, 'LIMIT', '0', MAX_JOBS)) do
+    local key = prefix .. 'lease:' .. lease
+    local length, marked, stopping = unpack(call('HMGET', key, 'length', 'marked', 'stopping'))
+    if marked == '0' then
+      call('HSET', key, 'marked', '1')
+      call('SADD', prefix .. 'marked', lease)
+      call('ZADD', prefix .. 'leases', digits(now + math.ceil(length / 3)), lease)
+    elseif budget > 0 then
+      for _, job in ipairs(load(ids_of(lease))) do
+        budget = budget - 1
+        if job and job.lease == lease then
+          edit(job)
+          job.lost, job.x.expires = job.lost + (stopping == '1' and 0 or 1), nil
+          give_back(job)
+          note('recovered', job.id)
+        end
+      end
+      call('ZREM', prefix .. 'leases', lease)
+    end
+  end
+  commit()
+  for _, lease in ipairs(call('SMEMBERS', prefix .. 'marked')) do
+    if call('HGET', prefix .. 'lease:' .. lease, 'marked') == '1' then
+      reply.recovering = true
+    else
+      call('SREM', prefix .. 'marked', lease)
+    end
+  end
+end
+
+local function trim_recent(budget, by_age)
+  local most = (tonumber(meta[5]) or 0) > now and SQUEEZED or HISTORY
+  local excess = call('LLEN', prefix .. 'recent') - most
+  if excess <= 0 and not by_age then
+    return
+  end
+  local ids = call('LRANGE', prefix .. 'recent', '0', digits((by_age and budget or math.min(budget, excess)) - 1))
+  local states, others, count = in_parts('HMGET', 'states', ids), {}, 0
+  local parsed, state, ended, queue, extras
+  for i, id in ipairs(ids) do
+    if states[i] ~= parsed then
+      parsed = states[i]
+      state, ended, queue, extras = (parsed or ''):match('^(%S+) %d+ %d+ (%d+)000 %d+ %- ([^\n]*)\n(.*)')
+    end
+    -- A job may have been retried, deleted or made a parent since it joined the list.
+    if (state == 'done' or state == 'cancelled') and not extras:find('"drop"', 1, true) then
+      if i > excess and ended + DEFAULT_KEEP > now then
+        break
+      elseif extras == '' then
+        erase(id, queue)
+        later(removals, 'ZREM', state .. ':' .. queue, id)
+      else
+        others[#others + 1] = id
+      end
+    end
+    count = i
+  end
+  for _, job in ipairs(load(others)) do
+    drop(job)
+  end
+  call('LTRIM', prefix .. 'recent', digits(count), '-1')
+  commit()
+  return count == budget
+end
+
+-- Whether the oldest of the recent jobs may have outstayed its time. It saves an idle worker from reading a page.
+local function recent_is_stale()
+  local id = call('LINDEX', prefix .. 'recent', '0')
+  local job = id and load({id})[1]
+  return id and not (job and ENDED[job.state] and not job.x.drop and millis(job) + DEFAULT_KEEP > now)
+end
+
+local function empty_trash(budget)
+  local members = call('ZRANGEBYSCORE', prefix .. 'trash', '-inf', NOW, 'LIMIT', '0', digits(budget))
+  for i, job in ipairs(load(members)) do
+    if not job then
+      later(removals, 'ZREM', 'trash', members[i])
+      call('DEL', prefix .. 'starts:' .. members[i]:sub(2))
+    elseif job.x.parent and call('EXISTS', prefix .. 'children:' .. job.id) == 1 then
+      edit(job)
+      job.x.drop = now + 60000
+    else
+      drop(job)
+    end
+  end
+  commit()
+  return #members == budget
+end
+
+local function beat()
+  local worker = ask.beat.worker
+  if ask.beat.info == '' then
+    call('ZADD', prefix .. 'alive', '0', worker)
+  else
+    call('ZADD', prefix .. 'alive', digits(now + math.max(ask.lease, 5000)), worker)
+    call('HSET', prefix .. 'workers', worker, NOW .. ' ' .. ask.beat.info)
+  end
+  local gone = call('ZRANGEBYSCORE', prefix .. 'alive', '-inf', NOW, 'LIMIT', '0', MAX_JOBS)
+  in_parts('ZREM', 'alive', gone)
+  in_parts('HDEL', 'workers', gone)
+end

@@ -1,0 +1,25 @@
+"""The Lua scripts, each put together from the files that its first line names."""
+
+import os
+from functools import cache
+from hashlib import sha1
+
+from callq.stores import contract
+
+# The scripts' share of the contract's constants, so that each stands in one place.
+_CONSTANTS = ("FORMAT", "MAX_JOBS", "MAX_BYTES", "DEFAULT_KEEP", "HISTORY", "KEPT_ERRORS")
+
+
+def _read(name: str) -> str:
+    with open(os.path.join(os.path.dirname(__file__), "lua", f"{name}.lua"), encoding="utf-8") as file:
+        return file.read()
+
+
+@cache
+def script(name: str) -> tuple[bytes, str]:
+    """A script's hash, and its text."""
+    own = _read(name)
+    needs = own.partition("\n")[0].removeprefix("-- needs:").split()
+    constants = "".join(f"local {constant} = {getattr(contract, constant)}\n" for constant in _CONSTANTS)
+    text = "\n".join([constants, *map(_read, needs), own])
+    return sha1(text.encode(), usedforsecurity=False).hexdigest().encode(), text

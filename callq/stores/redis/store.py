@@ -1,0 +1,182 @@
+"""The contract on Redis: each method packs its arguments for one script, and unpacks the reply."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+from msgspec import convert, json
+
+from callq.bodies import SMALL
+from callq.errors import StoreError
+from callq.stores import refusals
+from callq.stores.contract import Change, Cursor, Exchange, NewJob, Overview, Part, Record, Reply, Store
+from callq.stores.redis.scripts import script
+from callq.stores.urls import Address
+from callq.tries import Claimed, State
+
+_encode = json.Encoder().encode
+_reply = json.Decoder(Reply).decode
+_claimed = json.Decoder(list[Claimed]).decode
+
+
+class Calls(Protocol):
+    def call(self, *command: object) -> Any: ...
+    def close(self) -> None: ...
+
+
+class RedisStore(Store):
+    def __init__(self, address: Address, connection: Calls) -> None:
+        self._address = address
+        self._connection = connection
+        namespace = address.settings.namespace
+        self._prefix = f"{namespace}:{{{namespace}}}:"
+        self._last_news = b"0"
+
+    def _run(self, name: str, *args: object) -> Any:
+        digest, text = script(name)
+        try:
+            try:
+                return self._connection.call(b"EVALSHA", digest, b"1", self._prefix, *args)
+            except StoreError as error:
+                if "No matching script" not in str(error):
+                    raise
+            return self._connection.call(b"EVAL", text, b"1", self._prefix, *args)
+        except StoreError as error:
+            code, _, detail = str(error).rstrip(".").partition("CALLQ_")[2].partition(" ")
+            if code == "FORMAT":
+                raise refusals.newer_format(self._address, detail) from None
+            if code == "PARENT":
+                raise refusals.unknown_parent(detail) from None
+            raise
+
+    def push(self, token: str, jobs: Sequence[NewJob]) -> dict[int, str]:
+        queue, priority = jobs[0].queue, jobs[0].priority
+        pairs: list[object] = []
+        for job in jobs:
+            if job.rules or job.queue != queue or job.priority != priority or len(job.body) > SMALL:
+                return dict(json.decode(self._run("push", token, *_packed(jobs))) or ())
+            pairs += job.id, job.body
+        self._run("push_plain", token, queue, priority, *pairs)
+        return {}
+
+    def exchange(self, token: str, request: Exchange) -> Reply:
+        plain: dict[str, list[str]] = {}
+        settle: list[dict[str, Any]] = []
+        blobs: list[bytes] = []
+        for each in request.settle:
+            job = each.job
+            if job.note and each.state == "done" and each.result is None and each.body is None:
+                plain.setdefault(job.lease, []).append(job.id)
+                continue
+            entry = {"id": job.id, "lease": job.lease, "state": each.state, "delay": each.delay}
+            entry |= {"used_try": each.used_try, "lost": each.lost}
+            for name, blob in ("result", each.result), ("error", each.error), ("body", each.body):
+                if blob is not None:
+                    blobs.append(blob)
+                    entry[name] = len(blobs)
+            settle.append(entry)
+        # Lua reads JSON's null as a true value, so what is absent is left out.
+        ask = {
+            "lease": request.lease,
+            "plain": plain,
+            "settle": settle,
+            "renew": [(job.id, job.lease) for job in request.renew],
+            "claim": request.claim,
+            "upkeep": request.upkeep,
+            "stopping": request.stopping,
+            "progress": request.progress,
+            "beat": request.beat,
+        }
+        text, rows, bodies = self._run("exchange", token, _encode({k: v for k, v in ask.items() if v}), *blobs)
+        reply = _reply(text)
+        reply.jobs = _claimed(rows)
+        for job, body in zip(reply.jobs, bodies, strict=True):
+            job.body = body or b""
+        return reply
+
+    def wait(self, seconds: float) -> bool:
+        block = max(1, round(seconds * 1000))
+        news = self._connection.call("XREAD", "BLOCK", block, "STREAMS", f"{self._prefix}news", self._last_news)
+        if news:
+            self._last_news = news[0][1][-1][0]
+        return bool(news)
+
+    def overview(self) -> Overview:
+        return json.decode(self._run("overview"), type=Overview)
+
+    def scan(self, state: State, queue: str, after: Record | None, limit: int, parts: Sequence[Part]) -> list[Record]:
+        ask = {"state": state, "queue": queue, "limit": limit, "after": after.id if after else False}
+        position = [str(value) for value in after.position] if after else []
+        return _records(self._run("scan", _encode(dict.fromkeys(parts, True)), _encode(ask), *position))
+
+    def get(self, ids: Sequence[str], parts: Sequence[Part]) -> dict[str, Record]:
+        found: dict[str, Record] = {}
+        while ids:
+            rows = self._run("get", _encode(dict.fromkeys(parts, True)), *ids)
+            found |= {record.id: record for record in _records(rows)}
+            ids = ids[len(rows) :]
+        return found
+
+    def find(self, prefix: str) -> list[str]:
+        found: set[str] = set()
+        cursor = None
+        while cursor != b"0" and len(found) < 2:
+            command = "HSCAN", f"{self._prefix}origins", cursor or 0, "MATCH", f"{prefix}*", "COUNT", 10_000
+            cursor, pairs = self._connection.call(*command)
+            found.update(name.decode() for name in pairs[::2])
+        return sorted(found)
+
+    def change(self, token: str, change: Change, ids: Sequence[str], only: State | None = None) -> list[str]:
+        return json.decode(self._run("change", token, change, only or "", *ids), type=list[str])
+
+    def pause(self, token: str, queue: str, paused: bool) -> None:
+        self._run("control", token, "pause", queue, int(paused))
+
+    def restart(self, token: str) -> None:
+        self._run("control", token, "restarts", 1)
+
+    def advance(self, token: str, millis: int) -> None:
+        self._run("control", token, "skew", millis)
+
+    def cursors(self) -> tuple[int, dict[str, Cursor]]:
+        now, flat = self._run("cursors")
+        pairs = zip(flat[::2], flat[1::2], strict=True)
+        return now, {name.decode(): json.decode(text, type=Cursor) for name, text in pairs}
+
+    def fire(self, token: str, name: str, seen: int, cursor: Cursor, jobs: Sequence[NewJob], overlap: bool) -> bool:
+        ask = {"name": name, "seen": seen, "cursor": cursor, "overlap": overlap}
+        return bool(self._run("fire", token, *_packed(jobs), _encode(ask)) == b"pushed")
+
+    def risks(self) -> dict[str, str]:
+        info = ""
+        # Hosted servers may deny the command. A server that is down is reported by the next call.
+        with suppress(StoreError):
+            info = self._connection.call("INFO").decode()
+        risks = {}
+        if policy := re.search(r"maxmemory_policy:(allkeys\S+)", info):
+            risks["eviction"] = (
+                f"Redis's eviction policy is {policy[1]}, so it deletes jobs when its memory is full. "
+                "Set maxmemory-policy to noeviction."
+            )
+        if "aof_enabled:0" in info:
+            risks["persistence"] = "Redis has no append-only file, so a crash loses recent jobs. Set appendonly to yes."
+        return risks
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def _packed(jobs: Sequence[NewJob]) -> list[bytes]:
+    """The jobs' headers as one JSON array, then each body."""
+    headers = [(job.id, job.queue, str(job.priority), job.rules or False, len(job.body) <= SMALL) for job in jobs]
+    return [_encode(headers), *(job.body for job in jobs)]
+
+
+def _records(rows: list[Any]) -> list[Record]:
+    records = []
+    for text, body, result, errors in filter(None, rows):
+        record = convert(json.decode(text), Record, strict=False)
+        record.body, record.result, record.errors = body or b"", result, errors
+        records.append(record)
+    return records

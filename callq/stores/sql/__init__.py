@@ -1,0 +1,1 @@
+"""The SQL store: one implementation, over a small dialect for each database."""

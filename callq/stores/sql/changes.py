@@ -1,0 +1,119 @@
+"""What pushers and operators do: insert, retry, cancel and delete."""
+
+from collections.abc import Sequence
+
+from callq.stores import refusals
+from callq.stores.contract import Change, NewJob, Rules
+from callq.stores.sql.flow import UNCOUNTED, Flow
+from callq.stores.sql.rows import Extra, Row
+from callq.tries import ENDED, State
+
+_INSERT = (
+    "INSERT INTO {jobs} (id, queue, priority, pushed, size, body, "
+    "state, precedence, since, alarm, timer, throttle, extra) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+)
+
+
+def insert(flow: Flow, jobs: Sequence[NewJob]) -> dict[int, str]:
+    # Never before the last push, so that the order holds when the clock is set back.
+    pushed = max(flow.now, flow.db.value("SELECT pushed FROM {jobs} ORDER BY seq DESC LIMIT 1") or 0)
+    twins: dict[int, str] = {}
+    values: dict[str, tuple[object, ...]] = {}
+    children = []
+    for index, job in enumerate(jobs):
+        fixed = job.id, job.queue, job.priority, pushed, len(job.body), job.body
+        if job.rules is None:
+            values[job.id] = (*fixed, "ready", job.priority, pushed, None, None, None, None)
+            flow.counts[job.queue, "ready"] += 1
+            flow.has_news = True
+            continue
+        row = _new_row(flow, job, job.rules, pushed)
+        if job.rules.unique and (twin := _take_key(flow, row, job.rules.unique)) is not None:
+            twins[index] = twin
+            continue
+        if job.rules.parents:
+            _link(flow, job.id, job.rules.parents)
+            children.append(job.id)
+        values[job.id] = (*fixed, *flow.placing(row))
+        flow.tally(row, 1)
+    flow.db.many(_INSERT, list(values.values()))
+    for child in flow.load(children).values():
+        flow.review(child)
+    return twins
+
+
+def _new_row(flow: Flow, job: NewJob, rules: Rules, pushed: int) -> Row:
+    extra = Extra(rules.keep, None, rules.unique, rules.debounce, rules.throttle, rules.concurrency, rules.rate)
+    extra.period = rules.period or 0
+    extra.expires = None if rules.expires_in is None else flow.now + rules.expires_in
+    extra.waiting = UNCOUNTED if rules.parents else None
+    if extra.is_shared:
+        flow.need_lock()
+    # The clock is rounded down, so the extra millisecond keeps a delay from ending early.
+    due = rules.run_at or (rules.delay and flow.now + rules.delay + 1)
+    since = due if due > flow.now else pushed
+    return Row(job.id, job.queue, flow.waiting_state(extra, due), job.priority, since, extra=extra)
+
+
+def _take_key(flow: Flow, row: Row, key: str) -> str | None:
+    """Take a unique key, or replace the debounced job that has it. If neither can be, the twin's id is returned."""
+    holder = flow.holder(key)
+    if holder and holder != row.id:
+        return holder
+    same = flow.load([row.id]).get(row.id) if row.extra.debounce else None
+    if same and not holder:
+        return ""
+    if same:
+        row.extra.parent = same.extra.parent
+        flow.delete([same])
+    else:
+        flow.db.execute("INSERT INTO {uniques} VALUES (?, ?)", key, row.id)
+    return None
+
+
+def _link(flow: Flow, child: str, parents: list[str]) -> None:
+    known = set(flow.db.column("SELECT id FROM {jobs} WHERE id {among}", parents))
+    if missing := [parent for parent in parents if parent not in known]:
+        raise refusals.unknown_parent(missing[0])
+    flow.db.many("INSERT INTO {links} VALUES (?, ?)", [(parent, child) for parent in parents])
+
+
+def change(flow: Flow, action: Change, ids: Sequence[str], only: State | None) -> list[str]:
+    rows = flow.load(ids).values()
+    replies: dict[str, str] = {row.id: row.state for row in rows}
+    chosen = [row for row in rows if only in (None, row.state)]
+    if action == "delete":
+        flow.drop(chosen := [row for row in chosen if row.state != "running"])
+        replies |= {row.id: "ok" for row in chosen}
+    else:
+        replies |= {row.id: (_retry if action == "retry" else _cancel)(flow, row) for row in chosen}
+    return [replies.get(job_id, "missing") for job_id in ids]
+
+
+def _retry(flow: Flow, row: Row) -> str:
+    extra: Extra = row.extra
+    if row.state not in ("failed", "cancelled"):
+        return row.state
+    if extra.unique and (holder := flow.holder(extra.unique)):
+        return f"twin:{holder}"
+    waiting = None if extra.waiting is None else flow.unfinished_parents(row)
+    if waiting is None and extra.waiting is not None:
+        return "parent"
+    flow.edit(row)
+    if extra.unique:
+        flow.db.execute("INSERT INTO {uniques} VALUES (?, ?)", extra.unique, row.id)
+    row.tries = row.lost = 0
+    extra.waiting, extra.drop, extra.reason = waiting, None, ""
+    flow.enqueue(row, flow.now)
+    return "ok"
+
+
+def _cancel(flow: Flow, row: Row) -> str:
+    if row.state in ENDED:
+        return row.state
+    if row.state == "running":
+        flow.edit(row)
+        row.extra.cancel = True
+    else:
+        flow.finish(row, "cancelled", "asked")
+    return "ok"

@@ -1,0 +1,164 @@
+"""Take ready jobs under a lease, queue by queue in turn."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from callq.stores.contract import EVERY_QUEUE, MAX_BYTES, MAX_JOBS, Claim
+from callq.stores.sql.flow import Flow
+from callq.stores.sql.settle import by_seq
+from callq.tries import Claimed
+
+# Bodies up to this size come with the page. Bigger ones are read only for the jobs that are taken.
+_INLINE = 4096
+_PAGE = (
+    f"SELECT seq, id, tries, since, size, lost > 0 OR extra IS NOT NULL, CASE WHEN size <= {_INLINE} THEN {{body}} END "
+    "FROM {jobs} WHERE state = 'ready' AND queue = ? ORDER BY precedence, since, seq LIMIT ? OFFSET ? {skip_locked}"
+)
+
+
+class Line:
+    """One queue's ready jobs, read a page at a time."""
+
+    def __init__(self, queue: str, share: int, turn: int) -> None:
+        self.queue = queue
+        self.share = share
+        self.turn = turn
+        self.page: Iterator[Any] = iter(())
+        # The rows read so far. Other transactions can shift the pages, so one may come up twice.
+        self.read: set[int] = set()
+
+
+def _lineup(flow: Flow, claim: Claim) -> list[Line]:
+    """The queues to serve, in the order of their turns."""
+    names = claim.queues
+    if names:
+        start = names.index(claim.last) + (not claim.left) if claim.last in names else 0
+    else:
+        names = sorted(queue for (queue, state), count in flow.totals().items() if state == "ready" and count > 0)
+        start = (bisect_left if claim.left else bisect_right)(names, claim.last)
+    paused = {} if claim.force else dict(flow.db.rows("SELECT queue, paused FROM {paused}"))
+    shares = claim.shares if len(claim.shares) > 1 else (claim.shares or [0]) * len(names)
+    turns = [(name, share or MAX_JOBS) for name, share in zip(names, shares, strict=True)]
+    return [
+        Line(name, share, (name == claim.last and claim.left) or share)
+        for name, share in turns[start:] + turns[:start]
+        if not paused.get(name, paused.get(EVERY_QUEUE))
+    ]
+
+
+class Claiming:
+    def __init__(self, flow: Flow, claim: Claim, token: str, lease: int) -> None:
+        self.flow = flow
+        self.claim = claim
+        self.token = token
+        self.lease = lease
+        self.lines = _lineup(flow, claim)
+        self.taken: list[Claimed] = []
+        self.limit, self.suspects, self.room = claim.limit, claim.suspects, MAX_BYTES
+        self._expired = 0
+        self._written = 0
+        self._reread = False
+
+    def run(self) -> list[Claimed]:
+        while self.lines and len(self.taken) < self.limit:
+            for line in list(self.lines):
+                if len(self.taken) >= self.limit:
+                    break
+                self._take_turn(line)
+        self._write()
+        fill_bodies(self.flow, [job for job in self.taken if not job.body])
+        return self.taken
+
+    def _take_turn(self, line: Line) -> None:
+        taken, queue, token = self.taken, line.queue, self.token
+        end, line.turn = len(taken) + line.turn, line.share
+        while len(taken) < min(end, self.limit):
+            for seq, job_id, tries, since, size, is_special, body in line.page:
+                if size > self.room and taken:
+                    self.limit = 0
+                    return
+                if is_special:
+                    self._consider(job_id, size, body)
+                    break
+                self.room -= size
+                taken.append(Claimed(job_id, queue, tries, 0, since, seq, token, body))
+                if len(taken) == end or len(taken) == self.limit:
+                    return
+            else:
+                wanted = self.limit - len(taken)
+                wanted = 1 if self._reread else max(min(end - len(taken), wanted), -(-wanted // len(self.lines)))
+                if not (page := self.flow.db.rows(_PAGE, queue, wanted, len(line.read))):
+                    self.lines.remove(line)
+                    return
+                if not (page := [row for row in page if row[0] not in line.read]):
+                    self.limit = 0
+                line.page, self._reread = iter(page), False
+                line.read.update([row[0] for row in page])
+                self.flow.load(row[1] for row in page if row[5])
+
+    def _consider(self, job_id: str, size: int, body: bytes) -> None:
+        flow = self.flow
+        row = flow.load([job_id])[job_id]
+        extra = row.extra
+        alone = row.lost or extra.throttle or extra.debounce
+        if row.state != "ready" or (row.lost and not self.suspects):
+            return
+        if extra.expires and extra.expires <= flow.now:
+            self._expired += 1
+            self.limit = self.limit if self._expired < MAX_JOBS else 0
+            flow.finish(row, "cancelled", "expired")
+            return
+        if alone and len(self.taken) >= self.claim.slots:
+            self.limit = 0
+            return
+        self.limit = min(self.limit, self.claim.slots) if alone else self.limit
+        self.room -= size
+        self.suspects -= bool(row.lost)
+        flow.edit(row)
+        row.state, row.started, row.lease = "running", flow.now, self.token
+        row.lease_ends, row.lease_length = flow.now + self.lease, self.lease
+        self.taken.append(Claimed(row.id, row.queue, row.tries, row.lost, row.since, 0, self.token, body))
+        if extra.debounce:
+            flow.release_key(row)
+        if extra.throttle:
+            # Its key may now be full, or its next job ready, in any queue.
+            flow.count_start(extra)
+            self._write()
+            self._reread = True
+            for line in self.lines:
+                line.page, line.read = iter(()), set()
+
+    def _write(self) -> None:
+        flow = self.flow
+        plain = [job for job in self.taken[self._written :] if job.note]
+        self._written = len(self.taken)
+        if plain:
+            condition, values = by_seq([job.note for job in plain])
+            flow.db.execute(
+                "UPDATE {jobs} SET state = 'running', precedence = 0, started = ?, lease = ?, lease_ends = ?, "
+                f"lease_length = ? WHERE {condition}",
+                *(flow.now, self.token, flow.now + self.lease, self.lease, *values),
+            )
+            for queue, count in Counter([job.queue for job in plain]).items():
+                flow.counts.update({(queue, "ready"): -count, (queue, "running"): count})
+        flow.commit()
+
+
+def fill_bodies(flow: Flow, jobs: Sequence[Claimed]) -> None:
+    if jobs:
+        bodies = dict(flow.db.rows("SELECT id, {body} FROM {jobs} WHERE id {among}", [job.id for job in jobs]))
+        for job in jobs:
+            job.body = bodies[job.id] or b""
+
+
+def claim_again(flow: Flow, token: str, lease: int) -> list[Claimed]:
+    """The reply to a claim was lost: give again what it took, as far as the lease still holds."""
+    rows = flow.select("state = 'running' AND lease = ? ORDER BY priority, since, seq", token)
+    for row in rows:
+        flow.edit(row)
+        row.lease_ends, row.lease_length = flow.now + lease, lease
+    jobs = [Claimed(row.id, row.queue, row.tries, row.lost, row.since, 0, token) for row in rows]
+    fill_bodies(flow, jobs)
+    return jobs

@@ -1,0 +1,197 @@
+"""Jobs as objects, inside one transaction. To change one, call `edit` and set its fields; `flush` writes it."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct, json
+
+from callq.stores import refusals
+from callq.stores.contract import DEFAULT_KEEP, FORMAT
+from callq.stores.sql.database import Database
+from callq.tries import ENDED, State
+
+# What happens at a job's `timer`: it is looked at again, it is dropped, or it is dropped but may also go sooner.
+WAKE, TRASH, RECENT = 1, 2, 3
+# Among the counts, this stands for the jobs whose alarm is RECENT.
+RECENT_COUNT = ("", "recent")
+
+
+class Extra(Struct, omit_defaults=True):
+    """What only some jobs have. A job with none of it, that was never lost, is plain and takes the short cuts."""
+
+    keep: int | None = None
+    expires: int | None = None
+    unique: str | None = None
+    debounce: bool = False
+    throttle: str | None = None
+    concurrency: int | None = None
+    rate: int | None = None
+    period: int = 0
+    # How many parents are unfinished; None if it has no links.
+    waiting: int | None = None
+    parent: bool = False
+    cancel: bool = False
+    stopping: bool = False
+    wake: int | None = None
+    drop: int | None = None
+    reason: str = ""
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether a change to the job can touch others."""
+        return bool(self.unique or self.throttle or self.parent or self.waiting is not None)
+
+
+class Row(Struct, eq=False):
+    id: str
+    queue: str
+    state: State
+    priority: int
+    since: int
+    seq: int = 0
+    tries: int = 0
+    lost: int = 0
+    started: int = 0
+    lease: str | None = None
+    lease_ends: int | None = None
+    lease_length: int | None = None
+    extra: Any = None
+    # Written if set, and never read.
+    result: bytes | None = None
+    body: bytes | None = None
+
+    @property
+    def place(self) -> tuple[int, int, int]:
+        return self.priority, self.since, self.seq
+
+    def alarm(self) -> tuple[int | None, int | None]:
+        extra: Extra = self.extra
+        if self.state in ENDED:
+            if self.state == "failed":
+                return None, None
+            return (RECENT, self.since + DEFAULT_KEEP) if extra.drop is None else (TRASH, extra.drop)
+        times = [time for time in (self.state == "scheduled" and self.since, extra.expires, extra.wake) if time]
+        return (WAKE, min(times)) if times and self.state != "running" else (None, None)
+
+
+COLUMNS = "id, queue, state, priority, since, seq, tries, lost, started, lease, lease_ends, lease_length, extra"
+read_extra = json.Decoder(Extra).decode
+
+
+class NeedsLock(Exception):
+    """Start again with the namespace's lock. Taking it now, with rows in hand, could deadlock."""
+
+
+class Rows:
+    def __init__(self, database: Database, locked: bool) -> None:
+        self.db = database
+        self.locked = locked or not database.WORDS["lock"]
+        self.used_lock = False
+        if locked and database.WORDS["lock"]:
+            database.execute("SELECT id FROM {meta} {lock}")
+        found, skew, self.restarts, clock = database.rows("SELECT format, skew, restarts, {now} FROM {meta}")[0]
+        if found > FORMAT:
+            raise refusals.newer_format(database.address, found)
+        self.now: int = clock + skew
+        self.counts: Counter[tuple[str, str]] = Counter()
+        self.throttles: set[str] = set()
+        self.has_news = False
+        self.loaded: dict[str, Row] = {}
+        self._edited: dict[str, Row] = {}
+
+    def need_lock(self) -> None:
+        self.used_lock = True
+        if not self.locked:
+            raise NeedsLock
+
+    def adopt(self, values: Sequence[Any]) -> Row:
+        """The one object for a row that was selected with COLUMNS."""
+        if values[0] not in self.loaded:
+            row = Row(*values)
+            row.extra = read_extra(row.extra or "{}")
+            if row.extra.is_shared:
+                self.need_lock()
+            self.loaded[row.id] = row
+        return self.loaded[values[0]]
+
+    def select(self, condition: str, *values: object, lock: str = "{lock}") -> list[Row]:
+        found = self.db.rows(f"SELECT {COLUMNS} FROM {{jobs}} WHERE {condition} {lock}", *values)
+        return [self.adopt(row) for row in found]
+
+    def load(self, ids: Iterable[str]) -> dict[str, Row]:
+        wanted = list(ids)
+        if unknown := [job_id for job_id in wanted if job_id not in self.loaded]:
+            self.select("id {among}", unknown)
+        return {job_id: self.loaded[job_id] for job_id in wanted if job_id in self.loaded}
+
+    def tally(self, row: Row, change: int) -> None:
+        self.counts[row.queue, row.state] += change
+        alarm = row.alarm()[0]
+        if alarm == RECENT:
+            self.counts[RECENT_COUNT] += change
+        if row.extra.throttle:
+            self.throttles.add(row.extra.throttle)
+        self.has_news |= change > 0 and (row.state == "ready" or alarm == WAKE)
+
+    def edit(self, row: Row) -> None:
+        if row.id not in self._edited:
+            self._edited[row.id] = row
+            self.tally(row, -1)
+
+    def delete(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            self.edit(row)
+            del self._edited[row.id], self.loaded[row.id]
+        self.db.execute("DELETE FROM {jobs} WHERE id {among}", [row.id for row in rows])
+
+    def placing(self, row: Row) -> tuple[Any, ...]:
+        """The values of: state, precedence, since, alarm, timer, throttle, extra."""
+        extra: Extra = row.extra
+        in_line = row.state in ("ready", "running") or (row.state == "blocked" and not extra.waiting)
+        text = json.encode(extra).decode()
+        return (
+            row.state,
+            row.priority if row.state == "ready" else 0,
+            row.since,
+            *row.alarm(),
+            extra.throttle if in_line else None,
+            None if text == "{}" else text,
+        )
+
+    def flush(self) -> None:
+        updates = []
+        for row in self._edited.values():
+            self.tally(row, 1)
+            lease = row.lease, row.lease_ends, row.lease_length
+            updates.append((*self.placing(row), row.tries, row.lost, row.started, *lease, row.result, row.body, row.id))
+            row.result = row.body = None
+        self._edited.clear()
+        if updates:
+            self.db.many(
+                "UPDATE {jobs} SET state = ?, precedence = ?, since = ?, alarm = ?, timer = ?, throttle = ?, "
+                "extra = ?, tries = ?, lost = ?, started = ?, lease = ?, lease_ends = ?, lease_length = ?, "
+                "result = COALESCE(?, result), body = COALESCE(?, body) WHERE id = ?",
+                updates,
+            )
+
+    def totals(self) -> Counter[tuple[str, str]]:
+        """The number of jobs by queue and state, with this transaction's changes."""
+        found = self.db.rows("SELECT queue, state, SUM(amount) FROM {counts} GROUP BY queue, state")
+        totals = Counter({(queue, state): int(amount) for queue, state, amount in found})
+        totals.update(self.counts)
+        return totals
+
+    def save_counts(self, may_merge: bool = True) -> None:
+        if not any(self.counts.values()):
+            return
+        # By chance, not by count, so that it also happens when each process writes only once.
+        if may_merge and os.urandom(1)[0] < 16:
+            old = self.db.rows("SELECT seq, queue, state, amount FROM {counts} {skip_locked}")
+            for _, queue, state, amount in old:
+                self.counts[queue, state] += amount
+            self.db.execute("DELETE FROM {counts} WHERE seq {among}", [row[0] for row in old])
+        changes = [(*key, amount) for key, amount in self.counts.items() if amount]
+        self.db.many("INSERT INTO {counts} (queue, state, amount) VALUES (?, ?, ?)", changes)
+        self.counts.clear()

@@ -1,0 +1,47 @@
+"""The tables. A name in braces is the namespace's table, or a type that the dialect supplies."""
+
+import re
+from zlib import crc32
+
+TABLES = {
+    # One row, which is also the lock that orders changes to unique keys, throttles and dependencies.
+    "meta": "id INTEGER PRIMARY KEY, format INTEGER NOT NULL, skew BIGINT NOT NULL, restarts BIGINT NOT NULL",
+    # `precedence` is the priority while the job is ready, else 0, so that one index both claims and lists.
+    # `since` is when the job became ready, will be due, or ended. `alarm` says what happens at `timer`.
+    # `lease_length` is 0 once upkeep has marked the lease as lapsed.
+    "jobs": """
+        seq {serial}, id {name} NOT NULL UNIQUE, queue {label} NOT NULL, state {name} NOT NULL,
+        precedence INTEGER NOT NULL, since BIGINT NOT NULL, priority INTEGER NOT NULL, pushed BIGINT NOT NULL,
+        tries INTEGER NOT NULL DEFAULT 0, lost INTEGER NOT NULL DEFAULT 0, started BIGINT NOT NULL DEFAULT 0,
+        lease {name}, lease_ends BIGINT, lease_length BIGINT, alarm SMALLINT, timer BIGINT, throttle {name},
+        size INTEGER NOT NULL, extra {text}, progress {text}, errors {blob}, result {blob}, body {blob}
+    """,
+    # Changes to the counts, summed on reading. Rows that are only ever added make no writer wait for another.
+    "counts": "seq {serial}, queue {label} NOT NULL, state {name} NOT NULL, amount BIGINT NOT NULL",
+    "uniques": "name {name} PRIMARY KEY, job {name} NOT NULL",
+    "links": "parent {name} NOT NULL, child {name} NOT NULL, PRIMARY KEY (parent, child)",
+    # A throttle key's last starts, numbered in order.
+    "starts": """
+        throttle {name} NOT NULL, turn BIGINT NOT NULL, started BIGINT NOT NULL, expires BIGINT NOT NULL,
+        PRIMARY KEY (throttle, turn)
+    """,
+    "paused": "queue {label} PRIMARY KEY, paused SMALLINT NOT NULL",
+    "schedules": "name {label} PRIMARY KEY, state {text} NOT NULL",
+    "workers": "id {name} PRIMARY KEY, seen BIGINT NOT NULL, expires BIGINT NOT NULL, info {text} NOT NULL",
+    "receipts": "sender {name} PRIMARY KEY, turn BIGINT NOT NULL, expires BIGINT NOT NULL, reply {blob} NOT NULL",
+}
+
+# Name, table, columns, and the column that is null in the rows that the index may leave out.
+INDEXES = [
+    ("by_state", "jobs", "state, queue, precedence, since", None),
+    ("by_timer", "jobs", "alarm, timer", "alarm"),
+    ("by_line", "jobs", "throttle, state, queue, priority, since", "throttle"),
+    ("by_child", "links", "child", None),
+    ("by_expiry", "starts", "expires", None),
+]
+
+
+def prefix(namespace: str) -> str:
+    """The start of a namespace's table names: plain, short, and distinct even where names ignore case."""
+    plain = re.sub("[^a-z0-9_]|^[0-9]|^sqlite", "_", namespace.lower())[:40]
+    return plain if plain == namespace else f"{plain}_{crc32(namespace.encode()):08x}"

@@ -1,0 +1,258 @@
+"""The contract on SQL: each method is one transaction."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from msgspec import json, structs
+
+from callq.errors import StoreError
+from callq.stores.contract import (
+    EVERY_QUEUE,
+    MAX_BYTES,
+    Change,
+    Cursor,
+    Exchange,
+    NewJob,
+    Overview,
+    Part,
+    Record,
+    Reply,
+    Store,
+)
+from callq.stores.sql import changes, claim, settle, upkeep
+from callq.stores.sql.database import Database, Mode
+from callq.stores.sql.flow import Flow
+from callq.stores.sql.rows import NeedsLock, read_extra
+from callq.tries import ENDED, State
+
+T = TypeVar("T")
+
+_RECORD = "id, queue, state, priority, tries, lost, pushed, since, started, precedence, seq, extra, progress, size"
+# The oldest ready job is at the head of one of the priorities. Past this many, the rest are not looked at.
+_PRIORITIES = 50
+
+
+class SqlStore(Store):
+    def __init__(self, database: Database) -> None:
+        self.db = database
+        self._expects_lock = False
+
+    def _read(self, work: Callable[[Flow], T]) -> T:
+        return self.db.transact("read", lambda: work(Flow(self.db, locked=False)))
+
+    def _write(self, mode: Mode, work: Callable[[Flow], T]) -> T:
+        def attempt() -> T:
+            flow = Flow(self.db, self._expects_lock)
+            result = work(flow)
+            flow.commit()
+            flow.save_counts()
+            if flow.has_news:
+                self.db.wake()
+            self._expects_lock = flow.used_lock
+            return result
+
+        try:
+            return self.db.transact(mode, attempt)
+        except NeedsLock:
+            self._expects_lock = True
+            return self.db.transact(mode, attempt)
+
+    def _once(self, token: str, kind: type[T], work: Callable[[Flow], T]) -> T:
+        """A write whose resend changes nothing more, and gets the same reply."""
+
+        def guarded(flow: Flow) -> T:
+            receipt = Receipt(flow, token)
+            if receipt.reply is not None:
+                return json.decode(receipt.reply, type=kind)
+            result = work(flow)
+            receipt.keep(result)
+            return result
+
+        return self._write("write", guarded)
+
+    def push(self, token: str, jobs: Sequence[NewJob]) -> dict[int, str]:
+        return self._once(token, dict[int, str], lambda flow: changes.insert(flow, jobs))
+
+    def change(self, token: str, change: Change, ids: Sequence[str], only: State | None = None) -> list[str]:
+        return self._once(token, list[str], lambda flow: changes.change(flow, change, ids, only))
+
+    def exchange(self, token: str, request: Exchange) -> Reply:
+        return self._write("work", lambda flow: _exchange(flow, token, request))
+
+    def wait(self, seconds: float) -> bool:
+        return self.db.wait(seconds)
+
+    def overview(self) -> Overview:
+        return self._read(_overview)
+
+    def scan(self, state: State, queue: str, after: Record | None, limit: int, parts: Sequence[Part]) -> list[Record]:
+        direction, beyond = (" DESC", "<") if state in ENDED else ("", ">")
+        select = f"SELECT {_RECORD} FROM {{jobs}} WHERE state = ? AND queue = ?"
+        order = f"ORDER BY precedence{direction}, since{direction}, seq{direction} LIMIT ?"
+        # One comparison of whole rows would be shorter, but not every database seeks by it.
+        steps: list[tuple[str, Sequence[object]]] = [("", ())]
+        if after:
+            position = (*after.position[:2], int(after.position[2]))
+            conditions = "precedence = ? AND since = ? AND seq", "precedence = ? AND since", "precedence"
+            steps = [(f"AND {text} {beyond} ?", position[: text.count("?") + 1]) for text in conditions]
+
+        def page(flow: Flow) -> list[Record]:
+            rows: list[Any] = []
+            for condition, values in steps:
+                rows += flow.db.rows(f"{select} {condition} {order}", state, queue, *values, limit - len(rows))
+            room = MAX_BYTES
+            fitting = [row for row in rows if "body" not in parts or (room := room - row[-1]) + row[-1] > 0]
+            return self._records(fitting, parts)
+
+        return self._read(page)
+
+    def get(self, ids: Sequence[str], parts: Sequence[Part]) -> dict[str, Record]:
+        select = f"SELECT {_RECORD} FROM {{jobs}} WHERE id {{among}}"
+        records = self._read(lambda flow: self._records(flow.db.rows(select, list(ids)), parts))
+        return {record.id: record for record in records}
+
+    def _records(self, rows: Sequence[Any], parts: Sequence[Part]) -> list[Record]:
+        records = {}
+        for *fields, precedence, seq, extra, progress, _ in rows:
+            position = precedence, fields[7], f"{seq:020}"
+            reason = read_extra(extra).reason if extra else ""
+            records[seq] = Record(*fields, position=position, reason=reason, progress=progress or "")  # type: ignore[misc]
+        if records and parts:
+            wanted = {"body": "{body}", "result": "result", "errors": "errors"}
+            columns = ", ".join(column if part in parts else "NULL" for part, column in wanted.items())
+            found = self.db.rows(f"SELECT seq, {columns} FROM {{jobs}} WHERE seq {{among}}", list(records))
+            for seq, body, result, errors in found:
+                record = records[seq]
+                record.body, record.result, record.errors = body or b"", result, (errors or b"").splitlines()
+        return list(records.values())
+
+    def find(self, prefix: str) -> list[str]:
+        select = "SELECT id FROM {jobs} WHERE id >= ? AND id < ? ORDER BY id LIMIT 2"
+        return self._read(lambda flow: flow.db.column(select, prefix, f"{prefix}g"))
+
+    def pause(self, token: str, queue: str, paused: bool) -> None:
+        def record(flow: Flow) -> bool:
+            flow.need_lock()
+            flow.db.execute("DELETE FROM {paused} WHERE queue = ? OR ? = 1", queue, int(queue == EVERY_QUEUE))
+            if bool(flow.db.value("SELECT paused FROM {paused} WHERE queue = ?", EVERY_QUEUE)) != paused:
+                flow.db.execute("INSERT INTO {paused} VALUES (?, ?)", queue, int(paused))
+            flow.has_news = True
+            return True
+
+        self._once(token, bool, record)
+
+    def _add(self, token: str, column: str, amount: int) -> None:
+        def add(flow: Flow) -> bool:
+            flow.db.execute(f"UPDATE {{meta}} SET {column} = {column} + ?", amount)
+            flow.has_news = True
+            return True
+
+        self._once(token, bool, add)
+
+    def restart(self, token: str) -> None:
+        self._add(token, "restarts", 1)
+
+    def advance(self, token: str, millis: int) -> None:
+        self._add(token, "skew", millis)
+
+    def cursors(self) -> tuple[int, dict[str, Cursor]]:
+        def read(flow: Flow) -> tuple[int, dict[str, Cursor]]:
+            found = flow.db.rows("SELECT name, state FROM {schedules}")
+            return flow.now, {name: json.decode(state, type=Cursor) for name, state in found}
+
+        return self._read(read)
+
+    def fire(self, token: str, name: str, seen: int, cursor: Cursor, jobs: Sequence[NewJob], overlap: bool) -> bool:
+        def move(flow: Flow) -> bool:
+            flow.need_lock()
+            stored = flow.db.value("SELECT state FROM {schedules} WHERE name = ?", name)
+            old = json.decode(stored, type=Cursor) if stored else Cursor("", -1)
+            if old.slot != seen:
+                return False
+            last = flow.db.value("SELECT state FROM {jobs} WHERE id = ?", old.job)
+            allowed = jobs if overlap or last is None or last in ENDED else []
+            twins = changes.insert(flow, allowed)
+            pushed = [job.id for index, job in enumerate(allowed) if index not in twins]
+            job, fired = (pushed[-1], flow.now) if pushed else (old.job, old.fired)
+            state = json.encode(structs.replace(cursor, job=job, fired=fired)).decode()
+            flow.db.execute("DELETE FROM {schedules} WHERE name = ?", name)
+            flow.db.execute("INSERT INTO {schedules} VALUES (?, ?)", name, state)
+            return bool(pushed)
+
+        return self._once(token, bool, move)
+
+    def close(self) -> None:
+        self.db.close()
+
+
+class Receipt:
+    """A sender's last write, and its reply if this one is the same."""
+
+    def __init__(self, flow: Flow, token: str) -> None:
+        self._flow = flow
+        self._sender, turn = token.split(":")
+        self._turn = int(turn)
+        self._last = flow.db.rows("SELECT turn, reply FROM {receipts} WHERE sender = ? {lock}", self._sender)
+        if self._last and self._last[0][0] > self._turn:
+            raise StoreError("This write was overtaken by a later one.")
+        self.reply: bytes | None = self._last[0][1] if self._last and self._last[0][0] == self._turn else None
+
+    def keep(self, reply: object) -> None:
+        self._flow.db.execute(
+            "UPDATE {receipts} SET turn = ?, expires = ?, reply = ? WHERE sender = ?"
+            if self._last
+            else "INSERT INTO {receipts} (turn, expires, reply, sender) VALUES (?, ?, ?, ?)",
+            *(self._turn, self._flow.now + 60_000, json.encode(reply), self._sender),
+        )
+
+
+def _exchange(flow: Flow, token: str, request: Exchange) -> Reply:
+    reply = Reply(flow.now, restarts=flow.restarts)
+    receipt = Receipt(flow, token)
+    settle.renew(flow, request, reply)
+    flow.flush()
+    if receipt.reply is None:
+        settle.settle(flow, request.settle, reply)
+    else:
+        reply.overruled = json.decode(receipt.reply)
+        reply.jobs = claim.claim_again(flow, token, request.lease)
+    flow.commit()
+    if request.beat:
+        upkeep.beat(flow, request.beat, request.lease)
+    if request.upkeep:
+        upkeep.recover(flow, reply)
+    if request.upkeep or request.settle:
+        reply.behind = upkeep.trim_recent(flow, by_age=request.upkeep) | upkeep.empty_trash(flow)
+    if (due := upkeep.next_timer(flow)) and due <= flow.now:
+        upkeep.run_timers(flow)
+    if request.claim and receipt.reply is None:
+        reply.jobs = claim.Claiming(flow, request.claim, token, request.lease).run()
+    if due or (request.claim and len(reply.jobs) < request.claim.slots):
+        reply.next_due = -1 if (due := upkeep.next_timer(flow)) is None else max(due - flow.now, 0)
+    # An empty look writes nothing, or idle workers on SQLite would keep waking each other.
+    if request.settle or reply.jobs:
+        receipt.keep(reply.overruled)
+    if request.upkeep:
+        upkeep.sweep(flow)
+    return reply
+
+
+def _overview(flow: Flow) -> Overview:
+    overview = Overview(flow.now)
+    for (queue, state), count in flow.totals().items():
+        if count and queue:
+            overview.counts.setdefault(queue, {})[state] = count  # type: ignore[index]
+    head = (
+        "SELECT precedence, since FROM {jobs} WHERE state = 'ready' AND queue = ? AND precedence > ? "
+        "ORDER BY precedence, since LIMIT 1"
+    )
+    for queue in (queue for queue, counts in overview.counts.items() if "ready" in counts):
+        floor = -(2**32)
+        for _ in range(_PRIORITIES):
+            if not (found := flow.db.rows(head, queue, floor)):
+                break
+            floor, since = found[0]
+            overview.oldest_ready[queue] = min(since, overview.oldest_ready.get(queue, since))
+    overview.paused = {queue: bool(paused) for queue, paused in flow.db.rows("SELECT queue, paused FROM {paused}")}
+    overview.workers = list(flow.db.rows("SELECT seen, info FROM {workers} WHERE expires > ?", flow.now))
+    return overview

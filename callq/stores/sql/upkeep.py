@@ -1,0 +1,85 @@
+"""Due jobs, lapsed leases and old history, each in bounded steps."""
+
+from callq.stores.contract import HISTORY, MAX_JOBS, Beat, Reply
+from callq.stores.sql.flow import Flow
+from callq.stores.sql.rows import RECENT, RECENT_COUNT, TRASH, WAKE
+
+_SKIP = "{skip_locked}"
+
+
+def next_timer(flow: Flow) -> int | None:
+    return flow.db.value(f"SELECT timer FROM {{jobs}} WHERE alarm = {WAKE} ORDER BY timer LIMIT 1")  # type: ignore[no-any-return]
+
+
+def run_timers(flow: Flow) -> None:
+    for row in flow.select(f"alarm = {WAKE} AND timer <= ? ORDER BY timer, seq LIMIT {MAX_JOBS}", flow.now, lock=_SKIP):
+        flow.review(row)
+    flow.commit()
+
+
+def recover(flow: Flow, reply: Reply) -> None:
+    """A lapsed lease is first marked. After an outage of the store, that gives its worker time to come back."""
+    for row in flow.select(f"state = 'running' AND lease_ends <= ? LIMIT {MAX_JOBS}", flow.now, lock=_SKIP):
+        flow.edit(row)
+        if row.lease_length:
+            row.lease_ends, row.lease_length = flow.now + -(-row.lease_length // 3), 0
+        else:
+            row.lost += not row.extra.stopping
+            row.extra.expires = None
+            flow.give_back(row)
+            reply.recovered.append(row.id)
+    flow.commit()
+    lapsed = "SELECT 1 FROM {jobs} WHERE state = 'running' AND (lease_length = 0 OR lease_ends <= ?) LIMIT 1"
+    reply.recovering = bool(flow.db.value(lapsed, flow.now))
+
+
+def trim_recent(flow: Flow, by_age: bool) -> bool:
+    """Drop the oldest jobs that have nothing to keep. Returns whether more may be waiting."""
+    stored = flow.db.value("SELECT SUM(amount) FROM {counts} WHERE state = ?", RECENT_COUNT[1])
+    excess = int(stored or 0) + flow.counts[RECENT_COUNT] - HISTORY
+    if excess <= 0 and not by_age:
+        return False
+    found = flow.db.rows(
+        f"SELECT seq, id, queue, state, extra FROM {{jobs}} WHERE alarm = {RECENT} AND timer <= ? "
+        f"ORDER BY timer, seq LIMIT ? {_SKIP}",
+        *((2**62, min(excess, MAX_JOBS)) if excess > 0 else (flow.now, MAX_JOBS)),
+    )
+    plain = [seq for seq, _, _, _, extra in found if extra is None]
+    if plain:
+        flow.db.execute("DELETE FROM {jobs} WHERE seq {among}", plain)
+        flow.counts.subtract((queue, state) for _, _, queue, state, extra in found if extra is None)
+        flow.counts[RECENT_COUNT] -= len(plain)
+    if len(plain) < len(found):
+        flow.drop(list(flow.load(job_id for _, job_id, _, _, extra in found if extra is not None).values()))
+        flow.commit()
+    return len(found) == MAX_JOBS or (by_age and excess > 0)
+
+
+def empty_trash(flow: Flow) -> bool:
+    rows = flow.select(f"alarm = {TRASH} AND timer <= ? ORDER BY timer LIMIT {MAX_JOBS}", flow.now, lock=_SKIP)
+    unneeded = []
+    for row in rows:
+        if row.extra.parent and flow.db.value("SELECT 1 FROM {links} WHERE parent = ? LIMIT 1", row.id):
+            flow.edit(row)
+            row.extra.drop = flow.now + 60_000
+        else:
+            unneeded.append(row)
+    if unneeded:
+        flow.drop(unneeded)
+    flow.commit()
+    return len(rows) == MAX_JOBS
+
+
+def sweep(flow: Flow) -> None:
+    """Clear the small tables of what has lapsed. Rows that another transaction holds can wait."""
+    for table, key in ("{receipts}", "sender"), ("{workers}", "id"), ("{starts}", "throttle"):
+        lapsed = flow.db.column(f"SELECT {key} FROM {table} WHERE expires <= ? LIMIT {MAX_JOBS} {_SKIP}", flow.now)
+        if lapsed:
+            flow.db.execute(f"DELETE FROM {table} WHERE {key} {{among}} AND expires <= ?", list(set(lapsed)), flow.now)
+
+
+def beat(flow: Flow, beat: Beat, lease: int) -> None:
+    flow.db.execute("DELETE FROM {workers} WHERE id = ?", beat.worker)
+    if beat.info:
+        entry = beat.worker, flow.now, flow.now + max(lease, 5000), beat.info
+        flow.db.execute("INSERT INTO {workers} VALUES (?, ?, ?, ?)", *entry)

@@ -1,0 +1,93 @@
+"""From the `url` setting to a store. A driver is imported only when its scheme is used."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from importlib import import_module
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
+
+from callq.errors import SettingsError, suggestion
+from callq.settings import Settings
+from callq.stores.contract import Broker
+
+# Each module has `connector(address)`, which checks the address and returns a maker of stores.
+_MODULES = {
+    "redis": "redis.connect",
+    "rediss": "redis.connect",
+    "unix": "redis.connect",
+    "memory": "redis.connect",
+    "sqlite": "sql.sqlite",
+    "sync": "sql.sqlite",
+}
+_ESCAPING = 'If its password has special characters, move it to the "password" setting (CALLQ_PASSWORD).'
+
+
+class Address:
+    """A parsed store URL. Its text and its errors never show a password."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.is_default = not settings.url
+        self.url = settings.url.strip() or f"sqlite:///{quote(os.path.join(settings.root, '.callq', 'callq.db'))}"
+        match = re.match(r"([A-Za-z][A-Za-z0-9+]{0,20})://", self.url)
+        if not match:
+            raise self.error('must begin with a scheme, as "redis://localhost:6379/0" or "sqlite:///jobs.db" does.')
+        self.scheme = match[1].lower()
+        if self.scheme not in _MODULES:
+            raise self.error(f'has the unknown scheme "{self.scheme}". {suggestion(self.scheme, _MODULES)}')
+        # No other process can reach it.
+        self.is_private = self.scheme == "memory" or self.url.startswith("sqlite:///:memory:")
+        try:
+            parts = urlsplit(self.url)
+        except ValueError:
+            raise self.error(f"cannot be read. {_ESCAPING}") from None
+        # An unescaped "/", "?" or "#" ends the host early, and leaves part of the password where it would be shown.
+        in_query = "@" in parts.query and ":" in parts.netloc and "@" not in parts.netloc and not parts.path
+        if "#" in self.url or (parts.netloc and "@" in parts.path) or in_query:
+            raise self.error(f'has a "#" or an "@" out of place. {_ESCAPING}')
+        user, _, self.hosts = parts.netloc.rpartition("@")
+        self.username, _, password = map(unquote, user.partition(":"))
+        self.path = unquote(parts.path)
+        self.query = dict(parse_qsl(parts.query))
+        in_url = password or self.query.pop("password", "")
+        self.password = settings.password or in_url
+        hidden = [value for name, value in self.query.items() if re.search("pass|secret|token", name)]
+        self._secrets = [secret for secret in (self.password, in_url, *hidden) if secret]
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.hosts}{self.path}"
+
+    def error(self, problem: str) -> SettingsError:
+        return SettingsError(f"{self.settings.sources.get('url', 'default')}: the store URL {problem}")
+
+    def endpoints(self, default_port: int) -> list[tuple[str, int]]:
+        try:
+            parsed = [urlsplit(f"//{host}") for host in self.hosts.split(",")]
+            hosts = [(unquote(each.hostname or "localhost"), each.port or default_port) for each in parsed]
+            for host, _ in hosts:
+                host.isidentifier() or host.replace(".", "").isdigit() or host.encode("idna")
+        except ValueError:
+            raise self.error(f"has a bad host, or a port that is not a number up to 65535. {_ESCAPING}") from None
+        return hosts
+
+    def endpoint(self, default_port: int) -> tuple[str, int]:
+        first, *others = self.endpoints(default_port)
+        if others:
+            raise self.error("names several hosts, and this scheme takes one.")
+        return first
+
+    def check_query(self, known: Iterable[str]) -> None:
+        for name in self.query.keys() - known:
+            advice = suggestion(name, known) if known else "This store takes none."
+            raise self.error(f'has the unknown option "{name[:30]}". {advice}')
+
+    def explain(self, error: object) -> str:
+        """A driver's message as one line, with no password in it."""
+        text = str(error) or type(error).__name__
+        for secret in self._secrets:
+            text = text.replace(secret, "***").replace(quote(secret, safe=""), "***")
+        return " ".join(text.split()).rstrip(".")
+
+
+def connector(address: Address) -> Callable[[], Broker]:
+    return import_module(f"callq.stores.{_MODULES[address.scheme]}").connector(address)  # type: ignore[no-any-return]

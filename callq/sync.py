@@ -1,0 +1,71 @@
+"""Run jobs in the calling thread: for `sync://`, and for tests. They pass through a real store, held in memory."""
+
+import threading
+from collections.abc import Callable
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from msgspec import json, structs
+
+from callq import bodies, policy
+from callq.drafts import Draft
+from callq.driver import Driver
+from callq.durations import LONGEST, millis
+from callq.execute import Try
+from callq.job import Progress
+from callq.stores.contract import Claim, Exchange, Reply, Rules
+from callq.tries import Claimed
+
+if TYPE_CHECKING:
+    from callq.client import Client
+
+# A thread stores its job and claims it in one step, so that no other thread runs it.
+_claiming = threading.RLock()
+# Nothing here can vanish, and a test may set the clock far ahead.
+_LEASE = millis(LONGEST)
+
+
+def exchange(client: "Client", **request: object) -> Reply:
+    asked = Exchange(_LEASE, **request)  # type: ignore[arg-type]
+    return client.link.write(lambda store, token: store.exchange(token, asked))  # type: ignore[no-any-return]
+
+
+def run_claimed(client: "Client", job: Claimed, once: bool = False) -> BaseException | None:
+    """Run one try and store its outcome. Returns what the job raised."""
+    reports: list[Progress] = []
+    attempt = Try(job, client.settings, client, reports.append)
+    limits = bodies.header(job.body).options
+    with closing(Driver()) as driver:
+        outcome = driver.run(attempt.run())
+        settlement = policy.settle(
+            job, outcome, structs.replace(limits, max_tries=1) if once else limits, client.settings
+        )
+        if reports:
+            exchange(client, renew=[job], progress={job.id: json.encode(reports[-1]).decode()})
+        if once and settlement.state == "scheduled":
+            # Nothing would ever come back for it.
+            settlement.delay = _LEASE
+        stored = not exchange(client, settle=[settlement]).overruled
+        if stored and outcome.failure:
+            delay = settlement.delay / 1000 if settlement.state == "scheduled" else None
+            driver.run(attempt.notify(outcome.failure, delay))
+    return attempt.error
+
+
+def run(client: "Client", draft: Draft, store: Callable[[], None], stored: Callable[[], None]) -> None:
+    """Run one try now, whatever would make it wait, and raise what it raises."""
+    if rules := draft.rules:
+        draft.rules = Rules(keep=rules.keep, unique=None if rules.debounce else rules.unique, parents=rules.parents)
+    with _claiming:
+        store()
+        jobs = exchange(client, claim=Claim(), upkeep=True).jobs
+    stored()
+    first_error = None
+    while jobs:
+        error = run_claimed(client, jobs[0], once=True)
+        first_error = first_error or error
+        # The job may have pushed others that depend on it.
+        with _claiming:
+            jobs = exchange(client, claim=Claim()).jobs
+    if first_error:
+        raise first_error

@@ -1,0 +1,1 @@
+"""The worker and its runners. Start reading at `loop.py`."""

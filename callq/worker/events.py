@@ -1,0 +1,107 @@
+"""What a worker reports. An event is a dict: the `callq/report` filter gets it, and `--log-format json` prints it."""
+
+import os
+import re
+from reprlib import Repr
+from typing import Any
+
+from callq import bodies, durations, policy
+from callq.settings import Settings
+from callq.tries import Outcome, Settlement
+from callq.worker.runners import Task
+
+Event = dict[str, Any]
+# A try, with how it ended and what the store was asked to do about it.
+Settled = tuple[Task, Outcome, Settlement]
+
+SHORT_ID = 8
+# These are never hidden by --quiet.
+TROUBLE = frozenset({"retrying", "failed", "refused", "lost", "recovered", "warning", "outage", "reconnected"})
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_brief = Repr()
+_brief.maxstring = _brief.maxother = _brief.maxlong = 200
+_brief.maxlist = _brief.maxtuple = _brief.maxdict = _brief.maxset = 20
+
+
+def as_text(text: object) -> str:
+    """Anyone's text, made safe for one line of a terminal or a log."""
+    text = str(text)
+    return text if text.isprintable() else _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def as_lines(text: object) -> list[str]:
+    return [as_text(line.expandtabs(4)) for line in str(text).split("\n")]
+
+
+def of_tries(tries: list[Settled], overruled: dict[str, str], now: float, settings: Settings) -> list[Event]:
+    events = []
+    for task, outcome, settlement in tries:
+        job = task.job
+        event = {
+            "event": "done",
+            "time": now,
+            "id": job.id,
+            "callback": task.header.callback,
+            "queue": job.queue,
+            "try": job.tries + 1,
+            "duration": outcome.seconds,
+        }
+        if settlement.state != "done" or overruled:
+            state = overruled.get(job.id, settlement.state)
+            if state == "ready" and not task.started:
+                # Handed back before it began.
+                continue
+            event |= _details(task, outcome, settlement, state, now, settings)
+        if settings.debug:
+            body = bodies.preview(job.body)
+            values = {"args": body.args, "kwargs": body.kwargs, "meta": body.meta}
+            values |= {"result": bodies.preview_result(outcome.result)} if outcome.kind == "done" else {}
+            event |= {name: _brief.repr(value) for name, value in values.items()}
+        events.append(event)
+    return events
+
+
+def _details(task: Task, outcome: Outcome, asked: Settlement, state: str, now: float, settings: Settings) -> Event:
+    details: Event = {"event": state}
+    if state == "refused":
+        details["message"] = "this worker's lease had lapsed, so the outcome was not stored"
+    elif state == "ready":
+        details["event"] = "lost" if asked.lost else "released"
+        details["message"] = "its shared runner died; it will run again, alone" if asked.lost else "handed back"
+    elif state == "scheduled":
+        details |= {"event": "retrying", "retry_in": asked.delay / 1000, "retry_at": now + asked.delay / 1000}
+    if failure := outcome.failure:
+        details |= {"max_tries": policy.max_tries(task.header.options, settings), "kind": failure.kind}
+        details |= {"error": failure.summary, "traceback": failure.traceback, "stacks": failure.stacks}
+    return details
+
+
+def summary(event: Event) -> str:
+    """An event as one line of text, without its time."""
+    kind = event.get("event")
+    if "id" not in event:
+        return as_text(f"{kind!s:<9} {event.get('message', '')}")
+    line = f"{kind!s:<9} {event.get('callback', '')} {str(event['id'])[:SHORT_ID]}"
+    if "duration" in event:
+        line = f"{line} {durations.show(event['duration'])} try {tries_of(event)}"
+    if event.get("queue", "default") != "default":
+        line = f"{line} queue={event['queue']}"
+    # The plain success, which is most events, has seven keys.
+    if len(event) > 7 or "duration" not in event:
+        line = " | ".join([line, *remarks(event)])
+    return as_text(line)
+
+
+def tries_of(event: Event) -> str:
+    return f"{event.get('try')}/{event['max_tries']}" if event.get("max_tries") else str(event.get("try"))
+
+
+def remarks(event: Event) -> list[str]:
+    found = [str(event[key]) for key in ("error", "message") if key in event]
+    if event.get("stacks") and (frames := event["stacks"][0].frames):
+        found[0] += f" (at {os.path.basename(frames[-1][0])}:{frames[-1][1]})"
+    if "retry_in" in event:
+        found.append(f"next try in {durations.show(event['retry_in'])}")
+    values = " ".join(f"{key}={event[key]}" for key in ("args", "kwargs", "meta", "result") if key in event)
+    return [*found, values] if values else found

@@ -1,0 +1,91 @@
+"""What a worker claims next: how many jobs, from which queues, and when."""
+
+import math
+from collections.abc import Sequence
+
+from callq.settings import Settings
+from callq.stores.contract import MAX_JOBS, Claim, Reply
+from callq.tries import Claimed
+from callq.worker import batch
+
+# `--delay 0` must not spin. A push wakes the worker sooner in any case.
+SHORTEST_WAIT = 0.02
+# A job with this many losses runs as the only one in its worker.
+SOLITARY = 2
+
+
+class Intake:
+    """`turn` serves the queues in turn, that many jobs from each (0: all it has), whatever the settings say."""
+
+    def __init__(self, settings: Settings, turn: int | None = None) -> None:
+        self._settings = settings
+        self._queues = [name for name, _ in settings.queues]
+        weighted = any(weight for _, weight in settings.queues)
+        self._strict = turn is None and bool(self._queues) and not weighted
+        if weighted:
+            self._shares = [weight or 1 for _, weight in settings.queues]
+        else:
+            self._shares = [0 if self._strict else 1 if turn is None else turn]
+        self._last, self._left = "", 0
+        self._batching = settings.concurrency == 1 and not settings.rest
+        self._size = 1
+        self.ran = 0
+        # The last claim found nothing.
+        self.is_empty = False
+        # No claim before `not_before`. An empty store is not asked again before `look_at`, unless it has news.
+        self.not_before = 0.0
+        self.look_at = 0.0
+        self._clearing = False
+        self._solitary = False
+
+    def claim(self, free: int, held: int, suspects: int, now: float) -> Claim | None:
+        """What to ask for now, if anything. `held` counts the jobs and notices in hand."""
+        if not held:
+            self._solitary = False
+        if self._solitary or now < self.not_before or (self._clearing and held and now < self.look_at):
+            return None
+        limit = min(free * self._size, MAX_JOBS)
+        if self._settings.limit:
+            limit = min(limit, self._settings.limit - self.ran - held)
+        if limit <= 0:
+            return None
+        slots = min(free, limit)
+        return Claim(limit, slots, suspects, self._queues, self._shares, self._last, self._left, self._settings.force)
+
+    def admit(self, reply: Reply, held: int, now: float) -> tuple[Sequence[Claimed], Sequence[Claimed]]:
+        """Split a claim's jobs into those to run and those to hand back."""
+        jobs = reply.jobs
+        self.is_empty, self._clearing = not jobs, False
+        wait = max(self._settings.poll_interval, SHORTEST_WAIT)
+        self.look_at = 0 if jobs else now + min(wait, reply.next_due / 1000 if reply.next_due >= 0 else math.inf)
+        if not jobs:
+            return (), ()
+        # A lost job is never in a batch, so only a claim within the slots can hold one.
+        if suspect := next((job for job in jobs if job.lost == SOLITARY), None):
+            if held:
+                # Empty the worker for it, but look again soon: another worker may have taken it.
+                self._clearing, self.look_at = True, now + 1
+                return (), jobs
+            self._solitary = True
+            return [suspect], [job for job in jobs if job is not suspect]
+        if not self._strict:
+            self._advance(jobs)
+        return jobs, ()
+
+    def _advance(self, jobs: Sequence[Claimed]) -> None:
+        queue = jobs[-1].queue
+        share = self._shares[self._queues.index(queue) if len(self._shares) > 1 else 0]
+        streak = 1
+        while share != 1 and streak < len(jobs) and jobs[-streak - 1].queue == queue:
+            streak += 1
+        if streak == len(jobs) and queue == self._last and self._left:
+            streak += share - self._left
+        self._last, self._left = queue, -streak % share if share else MAX_JOBS
+
+    def note(self, ran: int, seconds: float, round_trip: float, now: float) -> None:
+        """Count tries that have ended."""
+        self.ran += ran
+        if self._settings.rest:
+            self.not_before = now + self._settings.rest
+        elif self._batching:
+            self._size = batch.next_size(ran, seconds, round_trip, self._settings.batch)

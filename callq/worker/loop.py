@@ -1,0 +1,250 @@
+"""The worker's loop: wait, collect, settle and claim, dispatch."""
+
+import math
+import time
+from collections.abc import Callable
+
+from callq import bodies, durations, policy
+from callq.errors import WorkerError
+from callq.settings import Settings
+from callq.stores.contract import Beat, Broker, Claim, Exchange, Reply
+from callq.tries import Claimed, Failure, Outcome
+from callq.worker.intake import SHORTEST_WAIT, Intake
+from callq.worker.ledger import Ledger
+from callq.worker.link import WorkerLink
+from callq.worker.pool import Pool
+from callq.worker.presence import Presence
+from callq.worker.reporter import Reporter
+from callq.worker.runners import Task
+from callq.worker.stopping import Stopping
+from callq.worker.watchers import Waiter
+
+# Leases are renewed, and upkeep is done, at least this often; and sooner when there is progress or old history.
+TICK = 1.0
+QUICK_TICK = 0.2
+
+
+class Loop:
+    def __init__(
+        self,
+        settings: Settings,
+        store: Broker,
+        pool: Pool,
+        intake: Intake,
+        stopping: Stopping,
+        waiter: Waiter,
+        reporter: Reporter,
+        fire: Callable[[str], None],
+    ) -> None:
+        self.settings = settings
+        self.pool = pool
+        self.intake = intake
+        self.stopping = stopping
+        self.waiter = waiter
+        self.reporter = reporter
+        self.ledger = Ledger(settings, reporter)
+        self.presence = Presence(settings, pool, reporter)
+        self.link = WorkerLink(store, settings.lease, reporter, self._stand_in)
+        # Settings that --reload has read, for the loop's own thread to apply.
+        self.reloaded: Settings | None = None
+        self._fire = fire
+        self._lease = durations.millis(settings.lease)
+        self._started = self._last_outcome = time.monotonic()
+        self._deadline = self._started + settings.max_time if settings.max_time else math.inf
+        self._tick_at = self._ticked = self._idle_at = 0.0
+        self._restarts: int | None = None
+        self._recovering = self._stop_is_known = self._aborted = False
+
+    def run(self) -> None:
+        wake_at = 0.0
+        while True:
+            self.pool.tend(wake_at)
+            now = time.monotonic()
+            self._collect(now)
+            if self._should_end(now):
+                break
+            wake_at = self._talk(now)
+        if self.pool.error:
+            raise self.pool.error
+
+    def sign_off(self) -> None:
+        if not self.link.pending:
+            self.link.begin(Exchange(self._lease, beat=Beat(self.presence.id, "")))
+            self.link.send()
+        self.link.close()
+
+    def _stand_in(self) -> None:
+        self._abort_if_due(time.monotonic())
+        self.pool.tend(0)
+
+    def _collect(self, now: float) -> None:
+        if self.pool.ended:
+            self.ledger.enter(self.pool.ended)
+            self._last_outcome = now
+        if self.ledger.unsent and not self.pool.in_batch():
+            self._count_runs(now)
+        if self.ledger.notices:
+            self.ledger.send_notices(self.pool, now)
+        if self.reloaded:
+            self.ledger.settings, self.reloaded = self.reloaded, None
+            self.pool.reload(self.ledger.settings)
+
+    def _count_runs(self, now: float) -> None:
+        ran, seconds = self.ledger.take_runs()
+        if ran:
+            self.intake.note(ran, seconds, self.link.round_trip, now)
+            self._idle_at = 0
+
+    def _should_end(self, now: float) -> bool:
+        stopping, limit = self.stopping, self.settings.limit
+        if now >= self._deadline:
+            stopping.ask("--max-time is up")
+        elif limit and self.intake.ran >= limit:
+            stopping.ask(f"--limit of {limit:,} reached")
+        elif self.pool.error:
+            stopping.ask("a runner could not start")
+        if not stopping.reason:
+            return False
+        held = self.pool.census()[1]
+        if not self._stop_is_known:
+            self._stop_is_known, self._tick_at = True, now if held else math.inf
+            advice = f"; waiting for {held} running. A second signal ends them and hands them back" if held else ""
+            self.reporter.say("stopping", stopping.reason + advice)
+            self.reporter.later(lambda: self._fire("callq/worker_stopping"))
+        self._abort_if_due(now)
+        if self._aborted or self.pool.error:
+            self.ledger.notices.clear()
+        self.pool.hiring = bool(self.ledger.reserved) and not self._aborted
+        if held or self.pool.ended:
+            return False
+        if self.link.pending:
+            return self._gives_up(now)
+        return not self.ledger
+
+    def _abort_if_due(self, now: float) -> None:
+        if now >= self.stopping.abort_at:
+            self._aborted = True
+            self.pool.end("stop", now)
+
+    def _gives_up(self, now: float) -> bool:
+        """Whether a stopping worker has waited long enough for its store."""
+        if not (unstored := len(self.ledger.unsent) + len(self.ledger.in_flight)):
+            return True
+        patience = 1 if self._aborted else self.settings.lease
+        if now > max(self.stopping.asked_at, self._last_outcome) + patience:
+            raise WorkerError(
+                f"Stopped with the store out of reach. Outcomes not stored: {unstored}. Those jobs will run again."
+            )
+        return False
+
+    def _talk(self, now: float) -> float:
+        """Call the store if there is cause. Returns when to wake next."""
+        link, intake = self.link, self.intake
+        if link.pending is None:
+            claim = self._claim(now)
+            eager = claim and (now >= intake.look_at or self.waiter.has_news)
+            if any(runner.has_progress for runner in self.pool.runners):
+                self._tick_at = min(self._tick_at, self._ticked + QUICK_TICK)
+            if not (eager or now >= self._tick_at or (self.ledger.unsent and not self.pool.in_batch())):
+                return self._wake_at(now, claim)
+            link.begin(self._request(claim, now))
+        elif now < link.retry_at:
+            return link.retry_at
+        request = link.pending
+        if request and (reply := link.send()):
+            self._apply(request, reply, time.monotonic())
+        return 0
+
+    def _claim(self, now: float) -> Claim | None:
+        if self.stopping.reason or self.reporter.is_full:
+            return None
+        free, held = self.pool.census()
+        free -= self.ledger.reserved
+        if free <= 0:
+            return None
+        self._count_runs(now)
+        return self.intake.claim(free, held, self.pool.room_for_lost(free), now)
+
+    def _wake_at(self, now: float, claim: Claim | None) -> float:
+        intake = self.intake
+        times = [self._tick_at, self._deadline, self.stopping.abort_at, intake.not_before, now + TICK]
+        if claim:
+            self.waiter.wanted.set()
+            times.append(intake.look_at)
+        return min(moment for moment in times if moment > now)
+
+    def _request(self, claim: Claim | None, now: float) -> Exchange:
+        request = Exchange(self._lease, self.ledger.next_call(), claim=claim, stopping=bool(self.stopping.reason))
+        if claim:
+            self.waiter.has_news = False
+        tasks, self.ledger.with_progress = self.ledger.with_progress, []
+        if now >= self._tick_at:
+            self._ticked, self._tick_at = now, now + min(TICK, self.settings.lease / 4)
+            tasks += [task for task in self.pool.tasks() if not task.is_notice]
+            tasks += [task for task, _, _ in self.ledger.unsent]
+            for runner in self.pool.runners:
+                runner.has_progress = False
+            request.upkeep = True
+            request.beat = self.presence.beat(self.ledger.counts, request.stopping, now)
+        if tasks:
+            request.renew = [task.job for task in tasks]
+            request.progress = self.presence.progress(tasks, now)
+        return request
+
+    def _apply(self, request: Exchange, reply: Reply, now: float) -> None:
+        pool, ledger = self.pool, self.ledger
+        if ledger.reserved:
+            ledger.note_failures(reply)
+            ledger.send_notices(pool, now)
+        # Before the new jobs are given out, as a revoked job may be among them under a new lease.
+        if reply.revoked or reply.cancelled:
+            pool.end("revoked", now, reply.revoked)
+            pool.end("cancel", now, reply.cancelled)
+        held = pool.census()[1] if request.claim else 0
+        if request.claim:
+            self._dispatch(reply, held, now)
+        ledger.report(reply)
+        if request.upkeep:
+            self._after_upkeep(reply, now)
+        if self._restarts not in (None, reply.restarts):
+            self.stopping.ask("restart")
+        self._restarts = reply.restarts
+        if request.claim and not reply.jobs and not held and not pool.ended and not ledger and reply.next_due:
+            self._idle(now)
+
+    def _dispatch(self, reply: Reply, held: int, now: float) -> None:
+        pool = self.pool
+        jobs, unwanted = ((), reply.jobs) if self.stopping.reason else self.intake.admit(reply, held, now)
+        pool.busy_since = min(pool.busy_since, now) if jobs else math.inf
+        if any(job.lost >= policy.MAX_LOSSES for job in jobs):
+            for job in jobs:
+                if job.lost >= policy.MAX_LOSSES:
+                    self._settle_unrun(job, Outcome("fail", failure=_lost(job), has_listeners=True))
+            jobs = [job for job in jobs if job.lost < policy.MAX_LOSSES]
+        for job in (*pool.dispatch(jobs, now), *unwanted):
+            self._settle_unrun(job, Outcome("released"))
+
+    def _settle_unrun(self, job: Claimed, outcome: Outcome) -> None:
+        self.pool.ended.append((Task(job, bodies.header(job.body)), outcome))
+
+    def _after_upkeep(self, reply: Reply, now: float) -> None:
+        self._recovering = reply.recovering
+        if reply.behind or reply.recovering:
+            self._tick_at = min(self._tick_at, now + (SHORTEST_WAIT if reply.behind else QUICK_TICK))
+        if count := len(reply.recovered):
+            self.reporter.say(
+                "recovered", f"{count} job{'s' * (count > 1)} of a worker that vanished", ids=reply.recovered
+            )
+
+    def _idle(self, now: float) -> None:
+        if self.settings.stop_when_empty and not self._recovering:
+            self.stopping.ask("no job is ready")
+        elif now >= self._idle_at:
+            self._idle_at = now + max(self.settings.poll_interval, SHORTEST_WAIT) * 0.9
+            self.reporter.say("idle", f"no tasks on the queue ({now - self._started:.3f}s)")
+            self.reporter.later(lambda: self._fire("callq/worker_idle"))
+
+
+def _lost(job: Claimed) -> Failure:
+    summary = f"Lost {job.lost} times: each time, its worker or shared runner died while it ran"
+    return Failure("lost", summary, time=time.time())

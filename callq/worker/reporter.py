@@ -1,0 +1,107 @@
+"""Reports and the worker's hooks, on a thread of their own, so that neither can hold up a lease or a timeout."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Protocol
+
+from callq import hooks
+from callq.worker import events
+from callq.worker.events import Event
+
+# Past this many waiting lines, the worker takes no more jobs until its console catches up.
+MOST_WAITING = 100_000
+# Events gather this long between writes, which spares a busy worker a thread switch for each.
+GATHER = 0.005
+
+_log = logging.getLogger("callq.worker")
+
+
+class Console(Protocol):
+    # How often `show` wants to be called when there is nothing new; None for never.
+    heartbeat: float | None
+
+    def show(self, events: list[Event]) -> None: ...
+
+
+class Reporter:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._waiting: deque[tuple[int, Callable[[], list[Event] | None]]] = deque()
+        self._news = threading.Event()
+        self._given = self._shown = 0
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="callq-reporter", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_full(self) -> bool:
+        return self._given - self._shown > MOST_WAITING
+
+    def later(self, make: Callable[[], list[Event] | None], weight: int = 0) -> None:
+        """Call this on the reporter's thread, in turn, and show the events that it returns."""
+        if weight:
+            self._given += weight
+        self._waiting.append((weight, make))
+        if not self._news.is_set():
+            self._news.set()
+
+    def say(self, kind: str, message: str, **fields: Any) -> None:
+        event = {"event": kind, "time": time.time(), "message": message, **fields}
+        self.later(lambda: [event])
+
+    def output(self, stream: str, text: str) -> None:
+        event = {"event": "output", "time": time.time(), "stream": stream, "text": text}
+        self.later(lambda: [event], weight=1 + len(text) // 100)
+
+    def close(self, give_up: Callable[[], bool]) -> bool:
+        """Wait for what is left to be shown. Returns False if `give_up` came true first."""
+        self._closing = True
+        self._news.set()
+        while self._thread.is_alive() and not give_up():
+            self._thread.join(0.1)
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        while self._waiting or not self._closing:
+            self._news.wait(0 if self._closing else self._console.heartbeat)
+            self._news.clear()
+            found: list[Event] = []
+            weight = 0
+            for _ in range(len(self._waiting)):
+                size, make = self._waiting.popleft()
+                found += make() or ()
+                weight += size
+            self._show(found)
+            self._shown += weight
+            time.sleep(GATHER)
+
+    def _show(self, found: list[Event]) -> None:
+        if hooks.heard("callq/report"):
+            found = [event for event in map(_filtered, found) if event]
+        try:
+            if _log.hasHandlers():
+                for event in found:
+                    _to_log(event)
+            # A console that has closed, or a full disk, is no reason to stop working.
+            with suppress(OSError):
+                self._console.show(found)
+        except Exception:
+            _log.exception('An event could not be shown. Did a "callq/report" filter change its fields?')
+
+
+def _filtered(event: Event) -> Event | None:
+    if event["event"] == "output":
+        return event
+    filtered = hooks.apply("callq/report", event, logged=True)
+    return filtered if filtered is None or isinstance(filtered, dict) else event
+
+
+def _to_log(event: Event) -> None:
+    kind = event.get("event")
+    level = logging.WARNING if kind in events.TROUBLE else logging.DEBUG if kind == "idle" else logging.INFO
+    if kind != "output" and _log.isEnabledFor(level := logging.ERROR if kind == "failed" else level):
+        _log.log(level, "%s", events.summary(event), extra={"callq": event})

@@ -1,0 +1,220 @@
+"""The runner: take jobs from the worker, run them, and say how each ended."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from callq import api, hooks, plugins, sources
+from callq.driver import Driver
+from callq.execute import Interrupted, Try
+from callq.hooks import Steps
+from callq.job import Progress
+from callq.settings import Settings
+from callq.tries import Claimed, Outcome
+from callq.worker import protocol
+from callq.worker.protocol import Batch, Broken, Notice, Ready, Report, Setup, Started, Stopped
+
+PROGRESS_INTERVAL = 0.1
+
+
+class Server:
+    """Runs one job at a time, on the thread that serves."""
+
+    def __init__(self, settings: Settings, write: Callable[[bytes], int | None], slots: int = 1) -> None:
+        self.settings = settings
+        self.slots = slots
+        # The job that may be interrupted now.
+        self.ticket: int | None = None
+        self._write = write
+        self._writing = threading.Lock()
+        self._client = api.default_client()
+        self._driver = Driver()
+        self._progress: dict[int, Progress] = {}
+        self._reporting = False
+        # Tries that failed lately, as the hooks that follow are given the very error.
+        self._failed: dict[str, Try] = {}
+        self._tidy: Callable[[], None] = lambda: None
+
+    def serve(self, lines: Iterable[bytes], tidy: bool = False) -> None:
+        with closing(self):
+            if not self._start():
+                return
+            if tidy:
+                self._tidy = _restorer()
+            self.send(Ready())
+            for line in lines:
+                self.obey(protocol.read_order(line))
+            self.await_steps(_action("callq/runner_stopping", logged=True))
+
+    def _start(self) -> bool:
+        try:
+            plugins.load(self.settings)
+            self.await_steps(_action("callq/runner_started", logged=False))
+        except BaseException as error:
+            from callq import tracebacks
+
+            self.send(Broken(tracebacks.describe(error)))
+            return False
+        return True
+
+    def await_steps(self, work: Steps[Any]) -> None:
+        self._driver.run(work)
+
+    def close(self) -> None:
+        self._driver.close()
+
+    def obey(self, order: object) -> None:
+        if isinstance(order, Notice):
+            self._run(order.ticket, *self.notice(order))
+        elif isinstance(order, Batch):
+            self.send(Started(order.ticket))
+            last = order.ticket + len(order.jobs) - 1
+            for ticket, job in enumerate(order.jobs, order.ticket):
+                attempt = self.attempt(ticket, job)
+                over_memory = self._run(ticket, attempt, attempt.run())
+                # Report before looking at the clock: the worker takes back any job it has not heard about by start_by.
+                if ticket < last and (over_memory or time.monotonic() > order.start_by):
+                    self.send(Stopped(order.ticket))
+                    break
+
+    def attempt(self, ticket: int, job: Claimed) -> Try:
+        return Try(job, self.settings, self._client, partial(self._note_progress, ticket))
+
+    def notice(self, order: Notice) -> tuple[Try, Steps[Outcome]]:
+        attempt = Try(order.job, self.settings, self._client)
+        if (earlier := self._failed.pop(order.job.id, None)) and earlier.claimed.lease == order.job.lease:
+            attempt.error = earlier.error
+        return attempt, attempt.notify(order.failure, order.delay)
+
+    def _run(self, ticket: int, attempt: Try, work: Steps[Outcome]) -> bool:
+        try:
+            self.ticket = ticket
+            outcome = self._driver.run(work)
+            self.ticket = None
+        except Interrupted:
+            outcome = Outcome("interrupted")
+        self.finish(ticket, attempt, outcome)
+        self._tidy()
+        return outcome.over_memory
+
+    def finish(self, ticket: int, attempt: Try, outcome: Outcome) -> None:
+        outcome.ticket = ticket
+        if outcome.has_listeners:
+            self._failed[attempt.claimed.id] = attempt
+            for old in list(self._failed)[: -2 * self.slots]:
+                self._failed.pop(old, None)
+        if self.settings.memory:
+            outcome.over_memory = _memory() > self.settings.memory
+        if self._progress:
+            self._send_progress([ticket])
+        self.send(outcome)
+
+    def send(self, message: object) -> None:
+        line = protocol.encode(message) + b"\n"
+        with self._writing:
+            while (written := self._write(line) or 0) < len(line):
+                line = line[written:]
+
+    def _note_progress(self, ticket: int, progress: Progress) -> None:
+        self._progress[ticket] = progress
+        if not self._reporting:
+            self._reporting = True
+            threading.Thread(target=self._report_progress, name="callq-progress", daemon=True).start()
+
+    def _report_progress(self) -> None:
+        while self._progress:
+            self._send_progress(list(self._progress))
+            time.sleep(PROGRESS_INTERVAL)
+        self._reporting = False
+
+    def _send_progress(self, tickets: list[int]) -> None:
+        for ticket in tickets:
+            if progress := self._progress.pop(ticket, None):
+                self.send(Report(ticket, progress))
+
+
+def _action(name: str, logged: bool) -> Steps[None]:
+    if hooks.announce(name):
+        yield from hooks.steps(name, logged=logged)
+
+
+def _memory() -> int:
+    if sys.platform == "linux":
+        with open("/proc/self/statm") as sizes:
+            return int(sizes.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _restorer() -> Callable[[], None]:
+    """What undoes the changes by which one job most often breaks the next."""
+    folder = os.open(".", os.O_RDONLY)
+    streams = [sys.stdout, sys.stderr]
+
+    def restore() -> None:
+        os.fchdir(folder)
+        if streams[0].closed or streams[1].closed:
+            streams[:] = (open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False) for fd in (1, 2))  # noqa: SIM115
+        sys.stdout, sys.stderr = streams
+
+    return restore
+
+
+def server_for(settings: Settings, write: Callable[[bytes], int | None], slots: int) -> Server:
+    if slots == 1:
+        return Server(settings, write)
+    from callq.worker.shared import SharedServer
+
+    return SharedServer(settings, write, slots)
+
+
+def show_logs() -> None:
+    """Let a job's INFO lines through. No handler is added, so the application's own logging set-up still applies."""
+    import logging
+
+    logging.lastResort = logging.StreamHandler()
+    logging.lastResort.setFormatter(logging.Formatter("%(levelname)s %(name)s: %(message)s"))
+    if not logging.root.handlers:
+        logging.root.setLevel(logging.INFO)
+
+
+def main() -> None:
+    """A runner process. Its arguments end with the descriptors to read and to write."""
+    # The worker decides when a job ends. SIG_IGN would pass to the programs that a job starts.
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, lambda *_: None)
+    orders, answers = map(int, sys.argv[-2:])
+    del sys.argv[1:]
+    pid = os.getpid()
+
+    def write(line: bytes) -> int:
+        # A job that forks, and returns on both sides, must be answered for once.
+        if os.getpid() != pid:
+            os._exit(0)
+        return os.write(answers, line)
+
+    for descriptor in orders, answers:
+        os.set_inheritable(descriptor, False)
+    # multiprocessing ends its children with SIGTERM, which they must not shrug off.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    for stream in sys.stdout, sys.stderr:
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    show_logs()
+    with open(orders, "rb", buffering=2**16) as lines:
+        if not (first := lines.readline()):
+            return
+        import pickle
+
+        setup = protocol.read_order(first)
+        assert isinstance(setup, Setup)
+        settings = pickle.loads(setup.settings)
+        sources.inherit(settings)
+        sys.path[:] = setup.path
+        server_for(settings, write, setup.slots).serve(lines, tidy=True)

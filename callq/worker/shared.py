@@ -1,0 +1,114 @@
+"""A runner with several slots. Code runs on threads, and whatever it awaits runs on one event loop."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from queue import SimpleQueue
+from typing import Any
+
+from callq import driver
+from callq.driver import Awaited
+from callq.execute import Interrupted, Try
+from callq.hooks import Steps
+from callq.settings import Settings
+from callq.tries import Outcome
+from callq.worker.protocol import Batch, Interrupt, Notice, Started, Stuck
+from callq.worker.runner import Server
+
+
+class Run:
+    """A job on its way between the threads and the loop."""
+
+    def __init__(self, ticket: int, attempt: Try, work: Steps[Outcome]) -> None:
+        self.ticket = ticket
+        self.attempt = attempt
+        self.work = work
+        self.context = Context()
+        self.task: asyncio.Task[Awaited] | None = None
+        self.interrupted = False
+
+
+class SharedServer(Server):
+    def __init__(self, settings: Settings, write: Callable[[bytes], int | None], slots: int) -> None:
+        super().__init__(settings, write, slots)
+        self._runs: dict[int, Run] = {}
+        self._turns: SimpleQueue[tuple[Run, Awaited]] = SimpleQueue()
+        self._idle = 0
+        self._counting = threading.Lock()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._spin, name="callq-loop", daemon=True).start()
+        self._add_thread()
+
+    def _spin(self) -> None:
+        # A job may stop the loop, or let SystemExit out of a task of its own.
+        while not self._loop.is_closed():
+            try:
+                self._loop.run_forever()
+            except (SystemExit, KeyboardInterrupt):
+                continue
+
+    def await_steps(self, work: Steps[Any]) -> None:
+        context = Context()
+        awaited: Awaited = None, None
+        try:
+            while True:
+                awaitable = driver.resume(work, context, awaited)
+                awaited = context.run(asyncio.run_coroutine_threadsafe, driver.capture(awaitable), self._loop).result()
+        except StopIteration:
+            return
+
+    def obey(self, order: object) -> None:
+        if isinstance(order, Interrupt):
+            if run := self._runs.get(order.ticket):
+                run.interrupted = True
+                if run.task:
+                    self._loop.call_soon_threadsafe(run.task.cancel)
+                else:
+                    self.send(Stuck(order.ticket))
+        elif isinstance(order, Notice):
+            self._begin(Run(order.ticket, *self.notice(order)))
+        elif isinstance(order, Batch):
+            self.send(Started(order.ticket))
+            for ticket, job in enumerate(order.jobs, order.ticket):
+                attempt = self.attempt(ticket, job)
+                self._begin(Run(ticket, attempt, attempt.run()))
+
+    def _begin(self, run: Run) -> None:
+        self._runs[run.ticket] = run
+        self._turns.put((run, (None, None)))
+
+    def _add_thread(self) -> None:
+        with self._counting:
+            self._idle += 1
+        threading.Thread(target=self._work, name="callq-job", daemon=True).start()
+
+    def _work(self) -> None:
+        while True:
+            run, awaited = self._turns.get()
+            # One thread is always spare. Coroutines leave theirs at once, so they need only a few.
+            with self._counting:
+                self._idle -= 1
+                was_last = not self._idle
+            if was_last:
+                self._add_thread()
+            try:
+                self._loop.call_soon_threadsafe(self._await, run, driver.resume(run.work, run.context, awaited))
+            except StopIteration as end:
+                del self._runs[run.ticket]
+                self.finish(run.ticket, run.attempt, end.value)
+            with self._counting:
+                self._idle += 1
+
+    def _await(self, run: Run, awaitable: Awaitable[Any]) -> None:
+        def resume(task: asyncio.Task[Awaited]) -> None:
+            value, error = (None, asyncio.CancelledError()) if task.cancelled() else task.result()
+            if run.interrupted and isinstance(error, asyncio.CancelledError):
+                error = Interrupted()
+            run.task = None
+            self._turns.put((run, (value, error)))
+
+        run.task = self._loop.create_task(driver.capture(awaitable), context=run.context)
+        run.task.add_done_callback(resume)
+        if run.interrupted:
+            self._loop.call_soon(run.task.cancel)

@@ -1,0 +1,133 @@
+"""A worker from start to exit: everything that stands around its loop."""
+
+import os
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from msgspec import structs
+
+from callq import durations, hooks, sources
+from callq.client import Client
+from callq.errors import SettingsError, Unsupported
+from callq.schedules import Scheduler
+from callq.stores.contract import Exchange
+from callq.worker import watchers
+from callq.worker.intake import Intake
+from callq.worker.loop import Loop
+from callq.worker.pool import Pool
+from callq.worker.reporter import Console, Reporter
+from callq.worker.stopping import Stopping
+
+# After a signal, a console that takes nothing more is waited for this long.
+CONSOLE_PATIENCE = 3.0
+
+
+class Worker:
+    """Hooks are given this. They may read `name`, `settings` and `counts`, and call `stop`."""
+
+    def __init__(self, client: Client, console: Console, turn: int | None = None) -> None:
+        settings = client.settings
+        if client.link.address.is_private:
+            settings = structs.replace(settings, runners=(0, 0))
+        if os.name == "nt" and settings.runners[1]:
+            raise Unsupported("Runner processes need Linux or macOS. On Windows, use --runners 0, or WSL.")
+        if not settings.runners[1] and (settings.reload or settings.memory):
+            raise SettingsError("--reload and --memory replace runner processes, and --runners 0 has none.")
+        self.settings = settings
+        self.console_is_stuck = False
+        self._client = client
+        self._scheduler = Scheduler(client)
+        self._closed = threading.Event()
+        # A store that is out of reach from the start is more likely a mistake than an outage.
+        client.link.write(lambda store, token: store.exchange(token, Exchange(0)))
+        self._reporter = Reporter(console)
+        self._pool = Pool(settings, self._reporter)
+        self._stopping = Stopping(settings.grace, self._pool.wake)
+        self._waiter = watchers.Waiter(client.link.open(), self._pool.wake, self._closed)
+        parts = self._pool, Intake(settings, turn), self._stopping, self._waiter, self._reporter
+        self._loop = Loop(settings, client.link.open(), *parts, self._fire)
+        self.name = self._loop.presence.name
+
+    @property
+    def counts(self) -> Counter[str]:
+        """Tries so far, by the state that they left their job in."""
+        return self._loop.ledger.counts
+
+    @property
+    def running(self) -> list[dict[str, object]]:
+        return self._loop.presence.jobs
+
+    @property
+    def stop_reason(self) -> str:
+        return self._stopping.reason
+
+    def stop(self, reason: str = "asked to stop") -> None:
+        """Claim no more, finish what runs, and exit."""
+        self._stopping.ask(str(reason))
+
+    def run(self) -> None:
+        with self._stopping.on_signals():
+            if inline := self._pool.inline:
+                # The jobs get this thread, as debuggers and signal handlers expect.
+                with ThreadPoolExecutor(1, "callq-worker") as thread:
+                    loop = thread.submit(self._work)
+                    inline.serve()
+                    loop.result()
+            else:
+                self._work()
+
+    def _work(self) -> None:
+        started = time.monotonic()
+        with ExitStack() as stack:
+            stack.callback(self._sign_off, started)
+            if self.settings.reload:
+                stack.callback(watchers.watch_files(self.settings.root, self._reload, self._closed).join)
+            stack.callback(self._closed.set)
+            self._pool.tend(0)
+            self._announce()
+            self._fire("callq/worker_started")
+            watchers.Clock(self._scheduler, self._reporter).start(self._stopping, self._closed)
+            self._loop.run()
+
+    def _sign_off(self, started: float) -> None:
+        self._waiter.wanted.set()
+        self._pool.close()
+        self._loop.sign_off()
+        totals = {"done": self.counts["done"], "failed": self.counts["failed"], "retrying": self.counts["scheduled"]}
+        seconds = time.monotonic() - started
+        message = ", ".join(f"{count:,} {name}" for name, count in totals.items())
+        self._reporter.say("stopped", f"{message} in {durations.show(seconds)}", seconds=seconds, **totals)
+        ended = time.monotonic()
+        self.console_is_stuck = not self._reporter.close(
+            lambda: time.monotonic() > max(self._stopping.signalled_at, ended) + CONSOLE_PATIENCE
+        )
+
+    def _announce(self) -> None:
+        address, settings = self._client.link.address, self.settings
+        store = f"SQLite in {address.path[1:]}" if address.is_default else str(address)
+        queues = " ".join(f"{name}={weight}" if weight else name for name, weight in settings.queues) or "all"
+        facts = {"store": store, "queues": queues, "plugins": ", ".join(settings.plugins) or "none"}
+        if settings.namespace != "callq":
+            facts["namespace"] = settings.namespace
+        if self._scheduler.schedules:
+            facts["schedules"] = ", ".join(schedule.name for schedule in self._scheduler.schedules)
+        message = "; ".join(f"{name}: {value}" for name, value in facts.items())
+        self._reporter.say("started", f"worker {self.name}; {message}", worker=self.name, **facts)
+        if risk := self._client.link.read(lambda store: store.risks()).get("eviction"):
+            self._reporter.say("warning", risk)
+
+    def _fire(self, hook: str) -> None:
+        hooks.fire(hook, self, logged=True)
+
+    def _reload(self, path: str) -> None:
+        try:
+            fresh = sources.resolve(sources.process.configured, sources.process.pinned)
+        except SettingsError as error:
+            self._reporter.say("warning", f"{error} The old settings stay.")
+            return
+        self._loop.reloaded = structs.replace(fresh, **{name: getattr(self.settings, name) for name in sources.STORE})
+        self._reporter.say("reloading", f"{path} changed")
+        self._pool.wake()
