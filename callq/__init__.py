@@ -37,6 +37,7 @@ from callq.hooks import (
 )
 from callq.info import JobInfo
 from callq.job import Job, Progress, current_job
+from callq.options import Options
 from callq.schedules import Schedule, schedule
 
 __version__ = "0.1.0"
@@ -55,6 +56,7 @@ __all__ = [
     "JobNotFound",
     "JobStateError",
     "NoCurrentJob",
+    "Options",
     "PluginError",
     "Progress",
     "ResultTimeout",

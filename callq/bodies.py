@@ -92,12 +92,10 @@ def _read(decode: Callable[[bytes], T], text: bytes) -> T:
 
 def restore(body: Body, decoder: codec.Decoder) -> tuple[list[Any], dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A body's arguments, keyword arguments, metadata and options."""
-    return (
-        decoder.decode(body.args),
-        decoder.decode(body.kwargs),
-        decoder.decode(body.meta),
-        decoder.decode(body.options),
-    )
+    kwargs, meta, options = tables = decoder.decode([body.kwargs, body.meta, body.options])
+    if any(type(table) is not dict for table in tables):
+        raise Rejected("Its kwargs, meta and options must each be an object.")
+    return decoder.decode(body.args), kwargs, meta, options
 
 
 def spend(settings: Settings, job_id: str, text: bytes) -> bytes:

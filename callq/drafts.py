@@ -22,7 +22,7 @@ class HookArgs(list[Any]):
     """A hook's arguments. The runner passes on as many as the callback takes."""
 
 
-class Draft(NewJob, kw_only=True, gc=True):
+class Draft(NewJob, kw_only=True, gc=False):
     """A checked job, with the values that hooks are shown."""
 
     callback: str

@@ -1,10 +1,12 @@
 """Run one try of a job: check it, import it, call it among its hooks, and say how it ended."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
+
+from msgspec import Struct
 
 from callq import bodies, callables, codec, durations, hooks, signing
 from callq.errors import Fail, JobFailed, Rejected, Retry
@@ -18,20 +20,15 @@ class Interrupted(BaseException):
     """Raised in a job that must stop. It is no Exception, so that the job's own handlers let it through."""
 
 
-class Try:
+class Try(Struct, eq=False):
     """One run. Drive `run()` in a fresh context; afterwards, `error` holds what the job raised."""
 
-    __slots__ = ("claimed", "error", "host", "job", "report", "settings")
-
-    def __init__(
-        self, claimed: Claimed, settings: Settings, host: Host, report: Callable[[Progress], None] | None = None
-    ) -> None:
-        self.claimed = claimed
-        self.settings = settings
-        self.host = host
-        self.report = report
-        self.job: Job | None = None
-        self.error: BaseException | None = None
+    claimed: Claimed
+    settings: Settings
+    host: Host
+    report: Callable[[Progress], None] | None = None
+    job: Job | None = None
+    error: BaseException | None = None
 
     def run(self) -> Steps[Outcome]:
         started = perf_counter()
@@ -52,7 +49,7 @@ class Try:
                 yield from hooks.steps("callq/before_job", job)
             try:
                 value = function(*job.args, **job.kwargs)
-                while value is not None and isinstance(value, Awaitable):
+                while value is not None and hooks.must_await(value):
                     value = yield value
             except SystemExit as error:
                 if error.code not in (0, None):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from callq import bodies, codec, durations, info, signing
 from callq.durations import Duration
 from callq.errors import JobCancelled, JobFailed, JobNotFound, JobStateError, ResultTimeout
+from callq.hooks import Unawaited
 from callq.info import JobInfo
 from callq.stores.contract import Change, Part, Record
 from callq.tries import ENDED
@@ -41,7 +42,7 @@ def _pauses() -> Iterator[float]:
         pause = min(pause * 1.5, 0.1)
 
 
-class Handle:
+class Handle(Unawaited):
     """`duplicate` is true if the push met a twin, in which case this is the job that won."""
 
     __slots__ = ("_client", "duplicate", "id")

@@ -25,6 +25,16 @@ OWN = frozenset(
 )
 
 
+class Unawaited:
+    """An awaitable that is a plain value when returned. Else `return push(...)` in a job would deadlock."""
+
+    __slots__ = ()
+
+
+def must_await(value: object) -> bool:
+    return isinstance(value, Awaitable) and not isinstance(value, Unawaited)
+
+
 class Hook(NamedTuple):
     """One registration. `callback` is what was given, and `call` what runs."""
 
@@ -158,7 +168,7 @@ def steps(name: str, *args: Any, filtering: bool = False, logged: bool = False, 
             for hook in _in_order(source):
                 try:
                     value = hook.call(*(args if source == name else (name, *args))[: hook.accepted_args])
-                    if awaiting and isinstance(value, Awaitable):
+                    if awaiting and must_await(value):
                         value = yield value
                 except (Exception, SystemExit):
                     if not logged:

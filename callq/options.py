@@ -161,5 +161,5 @@ def warn_if_near_miss(name: object) -> None:
         warnings.warn(
             f'The job key "{name}" is kept as metadata and has no effect. Did you mean "{key}"? '
             'If it is metadata, put it in "meta".',
-            stacklevel=5,
+            stacklevel=6,
         )

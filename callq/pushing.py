@@ -127,9 +127,10 @@ class Push:
     def _fate(self, indexes: Sequence[int], maybe: bool) -> str:
         if len(self._drafts) == 1:
             return f"The job may have been stored, as {self._drafts[0].id}." if maybe else "The job was not stored."
-        stored = f"The first {indexes[0]:,} jobs were stored" if indexes[0] else "No job is known to be stored"
-        doubt = f", the next {len(indexes):,} may have been," if maybe else ""
-        return f"{stored}{doubt} and the rest were not stored."
+        doubt = f", the next {len(indexes):,} may have been stored," if maybe else ""
+        return (
+            f"Of {len(self._drafts):,} jobs, the first {indexes[0]:,} were stored{doubt} and the rest were not stored."
+        )
 
     def _stored(self, indexes: Sequence[int]) -> None:
         if not hooks.heard("callq/after_push"):

@@ -6,7 +6,6 @@ import time
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import groupby
-from operator import itemgetter
 from typing import TextIO
 
 from callq.settings import Settings
@@ -41,24 +40,27 @@ class PlainConsole:
         self._mid_line = False
 
     def show(self, found: list[Event]) -> None:
-        pieces = [self.render(event) for event in found if is_shown(event, self.settings)]
-        for stream, run in groupby(pieces, itemgetter(0)):
-            stream.write("".join(map(itemgetter(1), run)))
-            stream.flush()
+        for _, run in groupby(found, lambda event: (event.get("event"), event.get("stream"))):
+            alike = list(run)
+            if is_shown(alike[0], self.settings):
+                stream, text = self.render(alike)
+                stream.write(text)
+                stream.flush()
 
-    def render(self, event: Event) -> tuple[TextIO, str]:
-        kind = event.get("event")
-        if kind == "output":
-            self._mid_line = not event["text"].endswith("\n")
-            return getattr(sys, event["stream"]), event["text"]
+    def render(self, alike: list[Event]) -> tuple[TextIO, str]:
+        """The stream and the text for events of one kind."""
+        kind = alike[0].get("event")
         if kind == "idle":
-            return sys.stderr, debug_line(event)
-        line = f"{_stamp(event.get('time'))} {events.summary(event)}\n"
-        if event.get("traceback") and (self.settings.debug or kind == "warning"):
-            line += "".join(f"    {text}\n" for text in events.as_lines(event["traceback"]))
-        if self._mid_line:
-            self._mid_line, line = False, f"\n{line}"
-        return sys.stderr if kind in _ALARMS else sys.stdout, line
+            return sys.stderr, "".join(map(debug_line, alike))
+        if kind == "output":
+            self._mid_line = not alike[-1]["text"].endswith("\n")
+            return getattr(sys, alike[0]["stream"]), "".join(event["text"] for event in alike)
+        lines = [f"{_stamp(event.get('time'))} {events.summary(event)}\n" for event in alike]
+        for index, event in enumerate(alike if self.settings.debug or kind == "warning" else ()):
+            if event.get("traceback"):
+                lines[index] += "".join(f"    {text}\n" for text in events.as_lines(event["traceback"]))
+        opening, self._mid_line = "\n" * self._mid_line, False
+        return sys.stderr if kind in _ALARMS else sys.stdout, opening + "".join(lines)
 
 
 @lru_cache(maxsize=2)
@@ -69,9 +71,13 @@ def _iso(moment: float) -> str:
 class JsonConsole(PlainConsole):
     """One object to a line on stdout, a job's own output included."""
 
-    def render(self, event: Event) -> tuple[TextIO, str]:
-        if event.get("event") == "idle":
-            return sys.stderr, debug_line(event)
-        fields = event | {name: _iso(event[name]) for name in ("time", "retry_at") if name in event}
-        fields.pop("stacks", None)
-        return sys.stdout, json.dumps(fields, default=repr) + "\n"
+    def render(self, alike: list[Event]) -> tuple[TextIO, str]:
+        if alike[0].get("event") == "idle":
+            return super().render(alike)
+        return sys.stdout, "".join(map(_json_line, alike))
+
+
+def _json_line(event: Event) -> str:
+    fields = event | {name: _iso(event[name]) for name in ("time", "retry_at") if name in event}
+    fields.pop("stacks", None)
+    return json.dumps(fields, default=repr) + "\n"

@@ -1,5 +1,6 @@
 """`callq process`, and its three presets."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -121,6 +122,9 @@ def _work(queues: tuple[str, ...], turn: int | None = None, has_bar: bool = Fals
         worker = Worker(client, console, turn)
         if worker.settings.runners[1] and not settings.quiet:
             console.running = lambda: worker.running
+    # What exists now stays for good, and the collector need not walk it between batches.
+    gc.freeze()
+    gc.set_threshold(20_000)
     worker.run()
     if worker.console_is_stuck:
         # An ordinary exit would wait for the stream too.

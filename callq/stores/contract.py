@@ -62,8 +62,8 @@ class Claim(Struct, gc=False):
     Queues take turns, in the given order or, if none is named, all of them by name. A turn is `shares[i]` jobs (or
     `shares[0]`), and 0 is as many as there are. The queue `last` starts with `left` jobs of its turn to go.
 
-    Up to `limit` jobs are taken, but no more than `slots` if one is throttled, debounced or was lost before. Lost
-    jobs past the first `suspects` are stepped over.
+    Up to `limit` jobs are taken, but no more than `slots` if one is throttled, debounced or was lost before. With no
+    slots it stops at such a job. Lost jobs past the first `suspects` are stepped over.
     """
 
     limit: int = 1

@@ -42,8 +42,7 @@ class Address:
         except ValueError:
             raise self.error(f"cannot be read. {_ESCAPING}") from None
         # An unescaped "/", "?" or "#" ends the host early, and leaves part of the password where it would be shown.
-        in_query = "@" in parts.query and ":" in parts.netloc and "@" not in parts.netloc and not parts.path
-        if "#" in self.url or (parts.netloc and "@" in parts.path) or in_query:
+        if "#" in self.url or (parts.netloc and "@" in parts.path + parts.query):
             raise self.error(f'has a "#" or an "@" out of place. {_ESCAPING}')
         user, _, self.hosts = parts.netloc.rpartition("@")
         self.username, _, password = map(unquote, user.partition(":"))

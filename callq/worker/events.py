@@ -18,6 +18,7 @@ SHORT_ID = 8
 # These are never hidden by --quiet.
 TROUBLE = frozenset({"retrying", "failed", "refused", "lost", "recovered", "warning", "outage", "reconnected"})
 
+_PLAIN = {"event", "time", "id", "callback", "queue", "try", "duration"}
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _brief = Repr()
 _brief.maxstring = _brief.maxother = _brief.maxlong = 200
@@ -79,18 +80,20 @@ def _details(task: Task, outcome: Outcome, asked: Settlement, state: str, now: f
 
 def summary(event: Event) -> str:
     """An event as one line of text, without its time."""
-    kind = event.get("event")
+    # The plain success is nearly every event of a busy worker.
+    if event.keys() == _PLAIN and event["event"] == "done" and event["queue"] == "default" and event["duration"] < 0.01:
+        line = f"done      {event['callback']} {event['id'][:SHORT_ID]} {event['duration'] * 1000:.2f}ms"
+        line = f"{line} try {event['try']}"
+        return line if line.isprintable() else as_text(line)
+    line = f"{event.get('event')!s:<9}"
     if "id" not in event:
-        return as_text(f"{kind!s:<9} {event.get('message', '')}")
-    line = f"{kind!s:<9} {event.get('callback', '')} {str(event['id'])[:SHORT_ID]}"
+        return as_text(f"{line} {event.get('message', '')}")
+    line = f"{line} {event.get('callback', '')} {str(event['id'])[:SHORT_ID]}"
     if "duration" in event:
         line = f"{line} {durations.show(event['duration'])} try {tries_of(event)}"
     if event.get("queue", "default") != "default":
         line = f"{line} queue={event['queue']}"
-    # The plain success, which is most events, has seven keys.
-    if len(event) > 7 or "duration" not in event:
-        line = " | ".join([line, *remarks(event)])
-    return as_text(line)
+    return as_text(" | ".join([line, *remarks(event)]))
 
 
 def tries_of(event: Event) -> str:

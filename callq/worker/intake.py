@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from msgspec import structs
+
 from callq.settings import Settings
 from callq.stores.contract import MAX_JOBS, Claim, Reply
 from callq.tries import Claimed
@@ -28,10 +30,8 @@ class Intake:
             self._shares = [0 if self._strict else 1 if turn is None else turn]
         self._last, self._left = "", 0
         self._batching = settings.concurrency == 1 and not settings.rest
-        self._size = 1
+        self._size = self._claimed = 1
         self.ran = 0
-        # The last claim found nothing.
-        self.is_empty = False
         # No claim before `not_before`. An empty store is not asked again before `look_at`, unless it has news.
         self.not_before = 0.0
         self.look_at = 0.0
@@ -52,16 +52,23 @@ class Intake:
         slots = min(free, limit)
         return Claim(limit, slots, suspects, self._queues, self._shares, self._last, self._left, self._settings.force)
 
-    def admit(self, reply: Reply, held: int, now: float) -> tuple[Sequence[Claimed], Sequence[Claimed]]:
+    def claim_ahead(self, held: int, now: float) -> Claim | None:
+        """The claim for a runner that is still at its last batch. It has no slots, so it takes only what may wait."""
+        claim = self.claim(1, held, 1, now) if self._size >= batch.AHEAD else None
+        return claim and structs.replace(claim, slots=0)
+
+    def admit(self, claim: Claim, reply: Reply, held: int, now: float) -> tuple[Sequence[Claimed], Sequence[Claimed]]:
         """Split a claim's jobs into those to run and those to hand back."""
         jobs = reply.jobs
-        self.is_empty, self._clearing = not jobs, False
+        if not jobs and not claim.slots:
+            return (), ()
+        self._claimed = -(-len(jobs) // max(claim.slots, 1)) or 1
+        self._clearing = False
         wait = max(self._settings.poll_interval, SHORTEST_WAIT)
         self.look_at = 0 if jobs else now + min(wait, reply.next_due / 1000 if reply.next_due >= 0 else math.inf)
         if not jobs:
             return (), ()
-        # A lost job is never in a batch, so only a claim within the slots can hold one.
-        if suspect := next((job for job in jobs if job.lost == SOLITARY), None):
+        if suspect := next((job for job in jobs[: claim.slots] if job.lost == SOLITARY), None):
             if held:
                 # Empty the worker for it, but look again soon: another worker may have taken it.
                 self._clearing, self.look_at = True, now + 1
@@ -88,4 +95,4 @@ class Intake:
         if self._settings.rest:
             self.not_before = now + self._settings.rest
         elif self._batching:
-            self._size = batch.next_size(ran, seconds, round_trip, self._settings.batch)
+            self._size = batch.next_size(self._claimed, seconds / ran, round_trip, self._settings.batch)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from callq import bodies, durations, policy
 from callq.errors import WorkerError
@@ -78,6 +78,10 @@ class Loop:
         self.pool.tend(0)
 
     def _collect(self, now: float) -> None:
+        if self.pool.ahead is not None:
+            # A failure's hooks come before the next job.
+            hooks_due = self.ledger.reserved or any(outcome.has_listeners for _, outcome in self.pool.ended)
+            self._release(self.pool.feed(now, allowed=not (hooks_due or self.stopping.reason)))
         if self.pool.ended:
             self.ledger.enter(self.pool.ended)
             self._last_outcome = now
@@ -160,9 +164,11 @@ class Loop:
             return None
         free, held = self.pool.census()
         free -= self.ledger.reserved
-        if free <= 0:
+        if free <= 0 and (self.ledger.reserved or not self.pool.wants_ahead()):
             return None
         self._count_runs(now)
+        if free <= 0:
+            return self.intake.claim_ahead(held, now)
         return self.intake.claim(free, held, self.pool.room_for_lost(free), now)
 
     def _wake_at(self, now: float, claim: Claim | None) -> float:
@@ -202,26 +208,41 @@ class Loop:
             pool.end("cancel", now, reply.cancelled)
         held = pool.census()[1] if request.claim else 0
         if request.claim:
-            self._dispatch(reply, held, now)
+            self._dispatch(request.claim, reply, held, now)
         ledger.report(reply)
         if request.upkeep:
             self._after_upkeep(reply, now)
         if self._restarts not in (None, reply.restarts):
             self.stopping.ask("restart")
         self._restarts = reply.restarts
-        if request.claim and not reply.jobs and not held and not pool.ended and not ledger and reply.next_due:
+        if (
+            request.claim
+            and request.claim.slots
+            and not reply.jobs
+            and not held
+            and not pool.ended
+            and not ledger
+            and reply.next_due
+        ):
             self._idle(now)
 
-    def _dispatch(self, reply: Reply, held: int, now: float) -> None:
+    def _dispatch(self, claim: Claim, reply: Reply, held: int, now: float) -> None:
         pool = self.pool
-        jobs, unwanted = ((), reply.jobs) if self.stopping.reason else self.intake.admit(reply, held, now)
+        jobs, unwanted = ((), reply.jobs) if self.stopping.reason else self.intake.admit(claim, reply, held, now)
+        self._release(unwanted)
+        if not claim.slots:
+            pool.ahead = jobs
+            return
         pool.busy_since = min(pool.busy_since, now) if jobs else math.inf
-        if any(job.lost >= policy.MAX_LOSSES for job in jobs):
-            for job in jobs:
-                if job.lost >= policy.MAX_LOSSES:
-                    self._settle_unrun(job, Outcome("fail", failure=_lost(job), has_listeners=True))
+        # A job that was lost is never in a batch.
+        if spent := [job for job in jobs[: claim.slots] if job.lost >= policy.MAX_LOSSES]:
+            for job in spent:
+                self._settle_unrun(job, Outcome("fail", failure=_lost(job), has_listeners=True))
             jobs = [job for job in jobs if job.lost < policy.MAX_LOSSES]
-        for job in (*pool.dispatch(jobs, now), *unwanted):
+        self._release(pool.dispatch(jobs, now))
+
+    def _release(self, jobs: Sequence[Claimed]) -> None:
+        for job in jobs:
             self._settle_unrun(job, Outcome("released"))
 
     def _settle_unrun(self, job: Claimed, outcome: Outcome) -> None:

@@ -34,6 +34,8 @@ class Pool:
         # Whether runners that leave are replaced.
         self.hiring = True
         self.inline: Inline | None = None
+        # The batch that was claimed while the only runner works on the last. None if none was asked for.
+        self.ahead: Sequence[Claimed] | None = None
         self._reporter = reporter
         self._poller = Poller()
         self.wake = self._poller.wake
@@ -54,7 +56,7 @@ class Pool:
 
     def census(self) -> tuple[int, int]:
         """The free slots, and the jobs and notices in hand."""
-        free = held = busy = 0
+        free, held, busy = 0, len(self.ahead or ()), 0
         for runner in self.runners:
             count = len(runner.tasks)
             held += count
@@ -74,6 +76,19 @@ class Pool:
     def in_batch(self) -> bool:
         """Whether more outcomes are only milliseconds away."""
         return any(runner.start_by < math.inf for runner in self.runners)
+
+    def wants_ahead(self) -> bool:
+        return self.ahead is None and len(self.runners) == 1 and self.runners[0].start_by < math.inf
+
+    def feed(self, now: float, allowed: bool) -> Sequence[Claimed]:
+        """Give the runner the batch that was claimed ahead, once it is free. Returns the jobs if they must go back."""
+        runner = self.runners[0] if allowed and len(self.runners) == 1 else None
+        # If part of the last batch went back, so must this one, or it would overtake.
+        on_time = runner and runner.ready and not runner.retiring and not runner.was_slow
+        if on_time and runner and runner.start_by < math.inf:
+            return ()
+        jobs, self.ahead = self.ahead or (), None
+        return self.dispatch(jobs, now) if on_time else jobs
 
     def dispatch(self, jobs: Sequence[Claimed], now: float) -> Sequence[Claimed]:
         """Share jobs out among the runners. Returns those for which there is no longer room."""

@@ -52,6 +52,8 @@ class Runner:
         self.retiring = False
         self.broken: Failure | None = None
         self.has_progress = False
+        # The last batch ran into its window.
+        self.was_slow = False
         self.idle_since = time.monotonic()
         self.outbox = bytearray(host.greeting)
         # When the batch's window closes, and when a deadline may next pass.
@@ -73,7 +75,7 @@ class Runner:
     def give(self, jobs: Sequence[Claimed], now: float) -> None:
         first = self._batch = self._next_ticket
         self._next_ticket += len(jobs)
-        self._batch_ends[first] = self._next_ticket - 1
+        self._batch_ends[first], self.was_slow = self._next_ticket - 1, False
         self.send(Batch(first, now + batch.WINDOW, jobs))  # type: ignore[arg-type]
         if len(jobs) > self.slots:
             self.start_by = now + batch.WINDOW
@@ -154,7 +156,7 @@ class Runner:
             task = self.tasks.pop(ticket)
             task.started = 0
             self._ended.append((task, Outcome("released")))
-        self.start_by = math.inf
+        self.start_by, self.was_slow = math.inf, True
 
     def check(self, now: float) -> None:
         """Act on whatever is overdue. `now` must have been read before the pipe is."""

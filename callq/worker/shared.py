@@ -16,6 +16,8 @@ from callq.tries import Outcome
 from callq.worker.protocol import Batch, Interrupt, Notice, Started, Stuck
 from callq.worker.runner import Server
 
+IDLE_FOR_COROUTINES = 8
+
 
 class Run:
     """A job on its way between the threads and the loop."""
@@ -26,7 +28,7 @@ class Run:
         self.work = work
         self.context = Context()
         self.task: asyncio.Task[Awaited] | None = None
-        self.interrupted = False
+        self.interrupted = self.has_awaited = False
 
 
 class SharedServer(Server):
@@ -62,8 +64,8 @@ class SharedServer(Server):
         if isinstance(order, Interrupt):
             if run := self._runs.get(order.ticket):
                 run.interrupted = True
-                if run.task:
-                    self._loop.call_soon_threadsafe(run.task.cancel)
+                if task := run.task:
+                    self._loop.call_soon_threadsafe(task.cancel)
                 else:
                     self.send(Stuck(order.ticket))
         elif isinstance(order, Notice):
@@ -86,18 +88,23 @@ class SharedServer(Server):
     def _work(self) -> None:
         while True:
             run, awaited = self._turns.get()
-            # One thread is always spare. Coroutines leave theirs at once, so they need only a few.
+            # One thread is always spare.
             with self._counting:
                 self._idle -= 1
                 was_last = not self._idle
             if was_last:
                 self._add_thread()
             try:
-                self._loop.call_soon_threadsafe(self._await, run, driver.resume(run.work, run.context, awaited))
+                awaitable = driver.resume(run.work, run.context, awaited)
+                run.has_awaited = True
+                self._loop.call_soon_threadsafe(self._await, run, awaitable)
             except StopIteration as end:
                 del self._runs[run.ticket]
                 self.finish(run.ticket, run.attempt, end.value)
             with self._counting:
+                # A thread that ran a plain job stays, for the sake of its thread-local connections.
+                if run.has_awaited and self._idle >= IDLE_FOR_COROUTINES:
+                    return
                 self._idle += 1
 
     def _await(self, run: Run, awaitable: Awaitable[Any]) -> None:

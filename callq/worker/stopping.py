@@ -50,4 +50,5 @@ class Stopping:
             yield
         finally:
             for number, handler in previous.items():
-                signal.signal(number, handler)
+                # Once signalled, the process is on its way out, and one more must not spoil its exit status.
+                signal.signal(number, handler if self.signalled_at == math.inf else signal.SIG_IGN)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+import hiredis
 import redis
 from redis import exceptions
 from redis.backoff import NoBackoff
@@ -32,14 +33,15 @@ class Connection:
         self._client: Any = None
         self._socket: Any = None
 
-    def call(self, *command: object) -> Any:
+    def call(self, *command: str | bytes | int) -> Any:
         sent = False
         try:
             if self._socket is None:
                 self._client = hooks.apply("callq/connection", self._make_client(), self._address.url)
                 self._socket = self._client.connection_pool.get_connection()
             sent = True
-            self._socket.send_command(*command, check_health=False)
+            # redis-py's own packer looks at each argument in Python first.
+            self._socket.send_packed_command([hiredis.pack_command(command)], False)  # type: ignore[arg-type]
             return self._socket.read_response(disable_decoding=True)
         except (exceptions.RedisError, exceptions.RedisClusterException, OSError) as error:
             raise self._translate(error, sent) from None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Protocol
 
 from msgspec import convert, json
@@ -17,11 +18,11 @@ from callq.tries import Claimed, State
 
 _encode = json.Encoder().encode
 _reply = json.Decoder(Reply).decode
-_claimed = json.Decoder(list[Claimed]).decode
+_PLAIN_PLACE = 48
 
 
 class Calls(Protocol):
-    def call(self, *command: object) -> Any: ...
+    def call(self, *command: str | bytes | int) -> Any: ...
     def close(self) -> None: ...
 
 
@@ -33,7 +34,7 @@ class RedisStore(Store):
         self._prefix = f"{namespace}:{{{namespace}}}:"
         self._last_news = b"0"
 
-    def _run(self, name: str, *args: object) -> Any:
+    def _run(self, name: str, *args: str | bytes | int) -> Any:
         digest, text = script(name)
         try:
             try:
@@ -52,7 +53,7 @@ class RedisStore(Store):
 
     def push(self, token: str, jobs: Sequence[NewJob]) -> dict[int, str]:
         queue, priority = jobs[0].queue, jobs[0].priority
-        pairs: list[object] = []
+        pairs: list[str | bytes] = []
         for job in jobs:
             if job.rules or job.queue != queue or job.priority != priority or len(job.body) > SMALL:
                 return dict(json.decode(self._run("push", token, *_packed(jobs))) or ())
@@ -88,11 +89,17 @@ class RedisStore(Store):
             "progress": request.progress,
             "beat": request.beat,
         }
-        text, rows, bodies = self._run("exchange", token, _encode({k: v for k, v in ask.items() if v}), *blobs)
+        text, runs, places, bodies = self._run("exchange", token, _encode({k: v for k, v in ask.items() if v}), *blobs)
         reply = _reply(text)
-        reply.jobs = _claimed(rows)
-        for job, body in zip(reply.jobs, bodies, strict=True):
-            job.body = body or b""
+        taken = zip(places.decode().split(","), bodies, strict=False)
+        for name, count in zip(runs[::2], runs[1::2], strict=True):
+            queue = name.decode()
+            reply.jobs += [
+                Claimed(place[16:], queue, 0, 0, int(place[:13]), 1, token, body or b"")
+                if len(place) == _PLAIN_PLACE
+                else _claimed(place, queue, token, body or b"")
+                for place, body in islice(taken, count)
+            ]
         return reply
 
     def wait(self, seconds: float) -> bool:
@@ -165,6 +172,11 @@ class RedisStore(Store):
 
     def close(self) -> None:
         self._connection.close()
+
+
+def _claimed(text: str, queue: str, lease: str, body: bytes) -> Claimed:
+    job_id, tries, lost, at = text.split()
+    return Claimed(job_id, queue, int(tries), int(lost), int(at[:13]), 0, lease, body)
 
 
 def _packed(jobs: Sequence[NewJob]) -> list[bytes]:

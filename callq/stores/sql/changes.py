@@ -19,7 +19,7 @@ def insert(flow: Flow, jobs: Sequence[NewJob]) -> dict[int, str]:
     pushed = max(flow.now, flow.db.value("SELECT pushed FROM {jobs} ORDER BY seq DESC LIMIT 1") or 0)
     twins: dict[int, str] = {}
     values: dict[str, tuple[object, ...]] = {}
-    children = []
+    rows: dict[str, Row] = {}
     for index, job in enumerate(jobs):
         fixed = job.id, job.queue, job.priority, pushed, len(job.body), job.body
         if job.rules is None:
@@ -28,16 +28,17 @@ def insert(flow: Flow, jobs: Sequence[NewJob]) -> dict[int, str]:
             flow.has_news = True
             continue
         row = _new_row(flow, job, job.rules, pushed)
-        if job.rules.unique and (twin := _take_key(flow, row, job.rules.unique)) is not None:
+        if job.rules.unique and (twin := _take_key(flow, row, job.rules.unique, rows.get(job.id))) is not None:
             twins[index] = twin
             continue
         if job.rules.parents:
             _link(flow, job.id, job.rules.parents)
-            children.append(job.id)
         values[job.id] = (*fixed, *flow.placing(row))
-        flow.tally(row, 1)
+        rows[job.id] = row
     flow.db.many(_INSERT, list(values.values()))
-    for child in flow.load(children).values():
+    for row in rows.values():
+        flow.tally(row, 1)
+    for child in flow.load(row.id for row in rows.values() if row.extra.waiting).values():
         flow.review(child)
     return twins
 
@@ -55,19 +56,20 @@ def _new_row(flow: Flow, job: NewJob, rules: Rules, pushed: int) -> Row:
     return Row(job.id, job.queue, flow.waiting_state(extra, due), job.priority, since, extra=extra)
 
 
-def _take_key(flow: Flow, row: Row, key: str) -> str | None:
+def _take_key(flow: Flow, row: Row, key: str, unwritten: Row | None) -> str | None:
     """Take a unique key, or replace the debounced job that has it. If neither can be, the twin's id is returned."""
     holder = flow.holder(key)
     if holder and holder != row.id:
         return holder
-    same = flow.load([row.id]).get(row.id) if row.extra.debounce else None
-    if same and not holder:
-        return ""
-    if same:
-        row.extra.parent = same.extra.parent
-        flow.delete([same])
-    else:
+    same = unwritten or (flow.load([row.id]).get(row.id) if row.extra.debounce else None)
+    if not same:
         flow.db.execute("INSERT INTO {uniques} VALUES (?, ?)", key, row.id)
+        return None
+    if not holder:
+        return ""
+    row.extra.parent = same.extra.parent
+    if not unwritten:
+        flow.delete([same])
     return None
 
 

@@ -73,7 +73,7 @@ class Claiming:
 
     def _take_turn(self, line: Line) -> None:
         taken, queue, token = self.taken, line.queue, self.token
-        end, line.turn = len(taken) + line.turn, line.share
+        end, line.turn = len(taken) + (line.turn if len(self.lines) > 1 else MAX_JOBS), line.share
         while len(taken) < min(end, self.limit):
             for seq, job_id, tries, since, size, is_special, body in line.page:
                 if size > self.room and taken:
@@ -92,11 +92,11 @@ class Claiming:
                 if not (page := self.flow.db.rows(_PAGE, queue, wanted, len(line.read))):
                     self.lines.remove(line)
                     return
-                if not (page := [row for row in page if row[0] not in line.read]):
+                if line.read and not (page := [row for row in page if row[0] not in line.read]):
                     self.limit = 0
                 line.page, self._reread = iter(page), False
                 line.read.update([row[0] for row in page])
-                self.flow.load(row[1] for row in page if row[5])
+                self.flow.load([row[1] for row in page if row[5]])
 
     def _consider(self, job_id: str, size: int, body: bytes) -> None:
         flow = self.flow

@@ -23,6 +23,10 @@ T = TypeVar("T")
 # Nothing wakes another process, so an idle worker looks this often. It costs about 0.3% of a core.
 POLL = 0.025
 MEMORY = ":memory:"
+_PRAGMAS = """
+    PRAGMA journal_mode=WAL; PRAGMA fullfsync=ON; PRAGMA cache_size=-16000; PRAGMA temp_store=MEMORY;
+    PRAGMA secure_delete=FAST
+"""
 
 
 class File:
@@ -52,7 +56,7 @@ class File:
             connection = sqlite3.connect(name, timeout=0.004, isolation_level=None, check_same_thread=False)
             try:
                 connection = hooks.apply("callq/connection", connection, self.address.url)
-                connection.executescript("PRAGMA journal_mode=WAL; PRAGMA fullfsync=ON; PRAGMA cache_size=-16000")
+                connection.executescript(_PRAGMAS)
             except BaseException:
                 connection.close()
                 raise

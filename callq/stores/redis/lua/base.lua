@@ -2,7 +2,7 @@
 --
 --   meta                    hash    format, seq (the last one given out), skew, restarts, squeeze
 --   bodies                  hash    id: the job's JSON
---   origins                 hash    id: seq .. priority. A seq is 16 digits: the push's time in microseconds, made unique
+--   origins                 hash    id: seq .. priority .. " " .. queue. A seq is the push's time in microseconds, made unique
 --   states                  hash    id: "state tries lost at started lease queue\n" .. JSON extras, if it has any
 --   results, progress       hash    id: JSON
 --   errors:ID               list    the last failures, as JSON
@@ -30,8 +30,8 @@
 --   news                    stream  one entry, replaced to wake idle workers
 --   sender:ID               string  a sender's last sequence number and reply. The only key with a TTL
 --
--- A plain job is small, has no rules and has not run. Its `at` is "-" and its place is seq .. id, so a whole batch of
--- them shares one state string, and is claimed, settled and trimmed without being parsed.
+-- A plain job is small, has no rules and has not run. Its place is seq .. id, its `at` is "-", and it has no entry in
+-- `states` until it is claimed. So a whole batch shares one state string, and is handled without being parsed.
 
 local call, prefix = redis.call, KEYS[1]
 local meta = call('HMGET', prefix .. 'meta', 'format', 'seq', 'skew', 'restarts', 'squeeze')
@@ -50,7 +50,10 @@ end
 local function reserve(count)
   local last = math.max(tonumber(meta[2]) or 0, now * 1000)
   meta[2] = last + count
-  call('HSET', prefix .. 'meta', 'format', digits(FORMAT), 'seq', digits(meta[2]))
+  call('HSET', prefix .. 'meta', 'seq', digits(meta[2]))
+  if not meta[1] then
+    call('HSET', prefix .. 'meta', 'format', FORMAT)
+  end
   return last
 end
 

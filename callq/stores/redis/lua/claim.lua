@@ -1,12 +1,21 @@
 -- Take ready jobs under a lease, queue by queue in turn.
 
 local PLAIN_PLACE, SMALL = 48, 1024
-local taken, rows = {}, {}
+-- For the reply: each job's id; its place if it is plain, else "id tries lost at"; and each run's queue and length.
+local taken, rows, runs = {}, {}, {}
 
-local function row(id, queue_json, tries, lost, at, is_plain)
-  taken[#taken + 1] = id
-  rows[#rows + 1] = '["' .. id .. '",' .. queue_json .. ',' .. tries .. ',' .. lost .. ',' .. at:sub(1, 13) .. ','
-    .. is_plain .. ',"' .. token .. '"]'
+local function add_run(queue, count)
+  if runs[#runs - 1] == queue then
+    runs[#runs] = runs[#runs] + count
+  else
+    runs[#runs + 1], runs[#runs + 2] = queue, count
+  end
+end
+
+local function add_job(job)
+  taken[#taken + 1] = job.id
+  rows[#rows + 1] = table.concat({job.id, job.tries, job.lost, job.at or job.seq}, ' ')
+  add_run(job.queue, 1)
 end
 
 -- The queues to serve, in the order of their turns.
@@ -47,7 +56,7 @@ end
 local function start(job)
   edit(job)
   job.state, job.started, job.lease = 'running', NOW, token
-  row(job.id, cjson.encode(job.queue), job.tries, job.lost, job.at, '0')
+  add_job(job)
   local x = job.x
   if x.debounce then
     release_key(job)
@@ -59,16 +68,24 @@ local function start(job)
   end
 end
 
-local function start_plain(line, member)
-  if not line.status then
-    line.status = 'running 0 0 - ' .. NOW .. ' ' .. token .. ' ' .. line.queue .. '\n'
-    line.json, line.key = cjson.encode(line.queue), 'ready:' .. line.queue
+-- Take the plain jobs at the head of a line's page, up to `most`. Returns how many.
+local function start_plain(line, most)
+  line.status = line.status or 'running 0 0 - ' .. NOW .. ' ' .. token .. ' ' .. line.queue .. '\n'
+  local places, states = pending(removals, 'ZREM', 'ready:' .. line.queue), pending(additions, 'HSET', 'states')
+  local page, used, status, sub = line.page, line.used, line.status, string.sub
+  local count, all, p, s = 0, #taken, #places, #states
+  for i = 1, math.min(most, #page - used) do
+    local member = page[used + i]
+    if #member ~= PLAIN_PLACE then
+      break
+    end
+    local id = sub(member, 17)
+    taken[all + i], rows[all + i], places[p + i], states[s + 2 * i - 1], states[s + 2 * i] = id, member, member, id, status
+    count = i
   end
-  local id = member:sub(17)
-  later(removals, 'ZREM', line.key, member)
-  later(additions, 'HSET', 'states', id, line.status)
-  row(id, line.json, '0', '0', member, '1')
-  line.plain = (line.plain or 0) + 1
+  add_run(line.queue, count)
+  line.plain = (line.plain or 0) + count
+  return count
 end
 
 local function count_plain(lines)
@@ -102,7 +119,7 @@ local function claim_jobs(claim)
       return false
     end
     local size, alone = call('HSTRLEN', prefix .. 'bodies', job.id), job.lost > 0 or x.throttle or x.debounce
-    if #taken > 0 and (size > room or alone and #taken >= claim.slots) then
+    if #taken > 0 and size > room or alone and #taken >= claim.slots then
       limit = 0
       return false
     end
@@ -122,6 +139,7 @@ local function claim_jobs(claim)
 
   while alive > 0 and #taken < limit do
     for _, line in ipairs(lines) do
+      line.turn = alive == 1 and line.turn > 0 and MAX_JOBS or line.turn
       while line.turn > 0 and #taken < limit and room >= 0 do
         if line.used == #line.page then
           local want = math.max(math.min(line.turn, limit - #taken), math.ceil((limit - #taken) / alive))
@@ -132,14 +150,21 @@ local function claim_jobs(claim)
             line.turn, line.share, alive = 0, 0, alive - 1
             break
           end
+          local special = {}
+          for _, member in ipairs(line.page) do
+            if #member ~= PLAIN_PLACE then
+              special[#special + 1] = member:sub(34)
+            end
+          end
+          load(special)
         end
-        line.used = line.used + 1
-        local member = line.page[line.used]
+        local member = line.page[line.used + 1]
         if #member == PLAIN_PLACE then
-          start_plain(line, member)
-          line.turn, room = line.turn - 1, room - SMALL
-        elseif consider(load({member:sub(34)})[1], member, line) then
-          line.turn = line.turn - 1
+          local count = start_plain(line, math.min(line.turn, limit - #taken, math.floor(room / SMALL) + 1))
+          line.used, line.turn, room = line.used + count, line.turn - count, room - count * SMALL
+        else
+          line.used = line.used + 1
+          line.turn = line.turn - (consider(loaded[member:sub(34)], member, line) and 1 or 0)
         end
       end
       line.turn, limit = line.share, room < 0 and 0 or limit
@@ -157,7 +182,7 @@ end
 local function claim_again()
   for _, job in ipairs(load(ids_of(token))) do
     if job and job.lease == token then
-      row(job.id, cjson.encode(job.queue), job.tries, job.lost, job.at or job.seq, '0')
+      add_job(job)
     end
   end
   if #taken > 0 then

@@ -47,4 +47,4 @@ reply.next_due = due and math.max(due - now, 0) or nil
 reply.behind = behind or nil
 
 remember(reply.overruled and cjson.encode(reply.overruled) or '')
-return {cjson.encode(reply), '[' .. table.concat(rows, ',') .. ']', in_parts('HMGET', 'bodies', taken)}
+return {cjson.encode(reply), runs, table.concat(rows, ','), in_parts('HMGET', 'bodies', taken)}

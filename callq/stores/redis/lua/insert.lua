@@ -34,7 +34,7 @@ local function insert(id, queue, priority, rules, small, body, seq)
   loaded[id] = job
   edit(job)
   later(additions, 'HSET', 'bodies', id, body)
-  later(additions, 'HSET', 'origins', id, seq .. priority)
+  later(additions, 'HSET', 'origins', id, seq .. priority .. ' ' .. queue)
   later(additions, 'SADD', 'queues', queue)
   local x = job.x
   -- The clock is rounded down, so the extra millisecond keeps a delay from ending early.

@@ -27,15 +27,19 @@ end
 
 -- The jobs with these ids, with false for each that is missing.
 local function load(ids)
+  if #ids == 0 then
+    return ids
+  end
   local states, origins, jobs = in_parts('HMGET', 'states', ids), in_parts('HMGET', 'origins', ids), {}
   for i, id in ipairs(ids) do
-    if not loaded[id] and states[i] and origins[i] then
-      local state, tries, lost, at, started, lease, queue, extras =
-        states[i]:match('^(%S+) (%d+) (%d+) (%S+) (%d+) (%S+) ([^\n]*)\n(.*)')
+    if origins[i] and not loaded[id] then
+      local priority, queue = origins[i]:match('^(%S+) (.*)', 17)
+      local state, tries, lost, at, started, lease, extras =
+        (states[i] or 'ready 0 0 - 0 - \n'):match('^(%S+) (%d+) (%d+) (%S+) (%d+) (%S+) [^\n]*\n(.*)')
       loaded[id] = {
         id = id, state = state, tries = tonumber(tries), lost = tonumber(lost), at = at ~= '-' and at, started = started,
         lease = lease, queue = queue, x = extras == '' and {} or cjson.decode(extras),
-        seq = origins[i]:sub(1, 16), priority = origins[i]:sub(17),
+        seq = origins[i]:sub(1, 16), priority = priority,
       }
     end
     jobs[i] = loaded[id] and loaded[id].state ~= 'gone' and loaded[id] or false
@@ -51,13 +55,14 @@ local function millis(job)
   return tonumber((job.at or job.seq):sub(1, -4))
 end
 
--- Hold a write back, so that it goes out in one command with its like.
+-- The arguments of a write that is held back, so that it goes out in one command with its like.
+local function pending(writes, command, key)
+  writes[key] = writes[key] or {command = command}
+  return writes[key]
+end
+
 local function later(writes, command, key, first, second)
-  local write = writes[key]
-  if not write then
-    write = {command = command}
-    writes[key] = write
-  end
+  local write = writes[key] or pending(writes, command, key)
   write[#write + 1] = first
   write[#write + 1] = second
 end
@@ -124,11 +129,16 @@ local function edit(job)
 end
 
 local function flush()
+  if not (edited[1] or next(removals) or next(additions) or next(tallies)) then
+    return
+  end
   for _, job in ipairs(edited) do
     job.edited = false
     if job.state ~= 'gone' then
       index(job, 1)
-      local fields = {job.state, job.tries, job.lost, job.at or '-', job.started, job.lease, job.queue}
+    end
+    if job.state ~= 'gone' and job.at then
+      local fields = {job.state, job.tries, job.lost, job.at, job.started, job.lease, job.queue}
       local extras = next(job.x) and cjson.encode(job.x) or ''
       later(additions, 'HSET', 'states', job.id, table.concat(fields, ' ') .. '\n' .. extras)
     end

@@ -5,17 +5,15 @@ if repeated() then
   return 0
 end
 local queue, priority = ARGV[2], ARGV[3]
-local status = 'ready 0 0 - 0 - ' .. queue .. '\n'
+local origin = priority .. ' ' .. queue
 local last = reserve((#ARGV - 3) / 2)
-local states, origins, places = {}, {}, {}
+local origins, places, format = {0, 0}, {0, 0}, string.format
 for i = 2, #ARGV - 3, 2 do
-  local id, seq = ARGV[i + 2], string.format('%d', last + i / 2)
-  states[i - 1], states[i] = id, status
-  origins[i - 1], origins[i] = id, seq .. priority
+  local id, seq = ARGV[i + 2], format('%d', last + i / 2)
+  origins[i - 1], origins[i] = id, seq .. origin
   places[i - 1], places[i] = priority, seq .. id
 end
 call('HSET', prefix .. 'bodies', unpack(ARGV, 4))
-call('HSET', prefix .. 'states', unpack(states))
 call('HSET', prefix .. 'origins', unpack(origins))
 call('ZADD', prefix .. 'ready:' .. queue, unpack(places))
 activate(queue)

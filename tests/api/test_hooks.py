@@ -1,0 +1,101 @@
+"""The registry follows WordPress."""
+
+import pytest
+
+import callq
+
+
+def recorder(calls, name):
+    return lambda: calls.append(name)
+
+
+def test_lower_priorities_run_first_and_ties_in_order_of_registration():
+    for priority, letter in (10, "b"), (20, "d"), (10, "c"), (-5, "a"):
+        callq.add_filter("title", lambda text, letter=letter: text + letter, priority, 1)
+    assert callq.apply_filters("title", ">", "ignored") == ">abcd"
+    assert callq.apply_filters("unheard", 1) == 1
+
+
+def test_adding_twice_changes_nothing_unless_the_priority_differs():
+    calls = []
+    for priority in 10, 10, 0:
+        callq.add_action("save", calls.append, priority)
+    callq.do_action("save", "x")
+    assert (calls, callq.has_action("save", calls.append), callq.did_action("save")) == (["x", "x"], 0, 1)
+    assert [callq.remove_action("save", calls.append) for _ in "ab"] == [True, False]
+    assert callq.has_filter("save") is True
+    callq.remove_all_actions("save", 5)
+    assert callq.has_action("save")
+    callq.remove_all_filters("save")
+    assert (callq.has_action("save"), callq.has_action("save", calls.append)) == (False, False)
+
+
+def test_a_callback_gets_as_many_arguments_as_it_takes():
+    calls = []
+    callq.add_action("hook", lambda: calls.append(()))
+    callq.add_action("hook", lambda a, b=0, *, c=0: calls.append((a, b)))
+    callq.add_action("hook", lambda *args: calls.append(args))
+    callq.add_action("hook", lambda *args: calls.append(args), accepted_args=1)
+    callq.add_filter("hook", "jobs.echo")
+    callq.do_action("hook", 1, 2, 3)
+    assert calls == [(), (1, 2), (1, 2, 3), (1,)]
+
+
+def test_a_change_in_mid_run_takes_effect_only_at_later_priorities():
+    calls = []
+    same, later = recorder(calls, "same"), recorder(calls, "removed")
+
+    @callq.action("hook")
+    def change():
+        callq.remove_action("hook", change), callq.remove_action("hook", same), callq.remove_action("hook", later, 20)
+        for priority in 5, 10, 30:
+            callq.add_action("hook", recorder(calls, priority), priority)
+
+    callq.add_action("hook", same), callq.add_action("hook", later, 20)
+    callq.do_action("hook")
+    callq.do_action("hook")
+    assert calls == ["same", 30, 5, 10, 30]
+
+
+def test_hooks_nest_and_all_sees_each_one_first():
+    seen = []
+    callq.add_action("all", lambda *args: seen.append(args))
+
+    @callq.filter("count")
+    def count(n):
+        inner = callq.apply_filters("count", n - 1) if n else callq.do_action("bottom")
+        seen.append(callq.current_filter())
+        return (inner or 0) + 1
+
+    assert callq.apply_filters("count", 1) == 2
+    assert seen == [("count", 1), ("count", 0), ("bottom",), "count", "count"]
+    assert callq.current_filter() is None
+
+
+def test_an_error_in_a_callback_reaches_the_caller():
+    callq.add_action("hook", lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        callq.do_action("hook")
+    assert callq.current_filter() is None
+
+
+@pytest.mark.parametrize(
+    "use", [callq.action, callq.do_action, callq.has_action, lambda name: callq.add_filter(name, id)]
+)
+def test_a_misspelt_callq_hook_suggests_the_right_one(use):
+    with pytest.raises(callq.HookError, match='Did you mean "callq/before_job"'):
+        use("callq/befor_job")
+
+
+def test_a_background_action_pushes_a_job_in_place_of_the_call(project, callq_queue):
+    callq.add_action("login", "jobs.mark", background={"queue": "accounts", "source": "login"})
+    callq.do_action("login", "ada", "more than it takes")
+    (job,) = callq_queue.jobs
+    assert (job.callback, job.queue, job["source"], project.names()) == ("jobs.mark", "accounts", "login", [])
+    callq_queue.drain()
+    assert project.names() == ["ada"]
+    assert callq.remove_action("login", "jobs.mark")
+    with pytest.raises(callq.InvalidJob, match="delay"):
+        callq.add_action("login", "jobs.mark", background={"delay": "soon"})
+    with pytest.raises(callq.HookError, match="without end"):
+        callq.add_action("callq/after_push", "jobs.mark", background=True)

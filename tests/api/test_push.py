@@ -1,0 +1,207 @@
+import asyncio
+import enum
+import math
+import os
+import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from uuid import uuid4
+
+import pytest
+
+import callq
+from callq import admin
+
+from support.project import REPOSITORY
+
+
+def test_the_two_lines_work_with_no_server_and_no_settings(project):
+    os.remove("callq.toml")
+    project.write("mod.py", "def fn(n):\n    print('got', n)")
+    pushed = project.python('from callq import push\nfor _ in "ab": push({"callback": "mod.fn", "args": [1]})')
+    assert pushed.stderr.count("\n") == 1
+    assert str(project.folder / ".callq") in pushed.stderr
+    assert "CALLQ_URL=redis://" in pushed.stderr
+    assert stat.S_IMODE(os.stat(".callq").st_mode) == 0o700
+    assert (project.folder / ".callq/.gitignore").read_text() == "*\n"
+    output = project.worker("--delay=100").wait_for("done      mod.fn", 2).stop()
+    assert output.count("got 1\n") == 2
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "redis", "memory", "sync"])
+def test_arguments_metadata_and_results_are_exact(project, use_store, kind):
+    use_store(kind)
+    value = {1: (uuid4(), date.today(), Decimal("1.50"), b"\0\xff", math.nan), "set": {2}}
+    handle = callq.push({"callback": "jobs.echo", "args": [value], "tag": value, 7: None, "meta": {"queue": "mine"}})
+    if kind == "memory":
+        from click.testing import CliRunner
+
+        from callq.cli import main
+
+        assert CliRunner().invoke(main, ["run"]).exit_code == 0
+    else:
+        project.drain()
+    assert repr(handle.result(5)) == repr(handle.info().args[0]) == repr(value)
+    assert repr(handle.info().meta) == repr({"tag": value, 7: None, "queue": "mine"})
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        ({}, 'no "callback"'),
+        ({"callback": 5}, "callback must be a dotted path, a callable"),
+        ({"callback": "nodots"}, "callback must be a dotted path"),
+        ({"callback": "__main__.f"}, "Pass the function itself"),
+        ({"callback": lambda: (yield)}, "generator function"),
+        ({"callback": "a.b", "args": "text"}, "args must be a list"),
+        ({"callback": "a.b", "kwargs": {1: 2}}, "kwargs must have text keys"),
+        ({"callback": "a.b", "who": threading.Lock()}, r'meta\["who"\]'),
+        ({"callback": "a.b", "run_at": datetime(2030, 1, 1)}, "run_at is a naive datetime"),
+        ({"callback": "a.b", "run_at": datetime.now(UTC), "delay": 1}, "delay and run_at"),
+        ({"callback": "a.b", "delay": "soon"}, "delay must be a duration"),
+        ({"callback": "a.b", "queue": "a\nb"}, "queue must be a name"),
+        ({"callback": "a.b", "priority": 1.5}, "priority must be a whole number"),
+        ({"callback": "a.b", "max_tries": -1}, "max_tries must be"),
+        ({"callback": "a.b", "backoff": []}, "backoff must be"),
+        ({"callback": "a.b", "throttle": {"rate": "fast"}}, "throttle rate must be"),
+        ({"callback": "a.b", "throttle": {"rate": "1/s", "concurency": 1}}, 'Did you mean "concurrency"'),
+        ({"callback": "a.b", "throttle": {"key": "t:{tenant}", "rate": "1/s"}}, "names tenant"),
+        ({"callback": "a.b", "depends_on": ["nope"]}, "depends_on must hold handles"),
+        ({"callback": "a.b", "depends_on": "f" * 32, "debounce": 1}, "debounce and depends_on"),
+        ({"callback": lambda: 1, "unique": True}, "Give unique a key"),
+    ],
+)
+def test_a_bad_job_is_refused_by_its_field_and_nothing_is_stored(sqlite, job, message):
+    with pytest.raises(callq.InvalidJob, match=message):
+        callq.push(job)
+    with pytest.raises(callq.InvalidJob, match=rf"jobs\[1500\].*{message}"):
+        callq.push_many([*["a.b"] * 1500, job])
+    assert admin.status().queues == []
+
+
+def test_a_misspelt_keyword_is_an_error_and_a_near_miss_in_the_dict_warns_once(sqlite):
+    with pytest.raises(callq.InvalidJob, match='Did you mean "delay"'):
+        callq.push("a.b", countdown=5)
+    with pytest.warns(UserWarning, match='Did you mean "kwargs"') as warned:
+        handles = [callq.push({"callback": "a.b", "kwarg": 1, "initiated_by": "me"}) for _ in range(2)]
+    assert [warning.filename for warning in warned] == [__file__]
+    assert handles[1].info().meta == {"kwarg": 1, "initiated_by": "me"}
+
+
+def test_keywords_set_the_same_keys_and_leave_the_dict_alone(sqlite):
+    queues = enum.StrEnum("Queues", ["mail"])
+    job = {"callback": "a.b", "queue": "old", "meta": {"a": 1}}
+    info = callq.push(job, queue=queues.mail, priority=0, delay="1h", meta={"b": 2}, timeout=None).info()
+    assert (info.queue, info.priority, info.state, info.meta) == ("mail", 0, "scheduled", {"a": 1, "b": 2})
+    assert 3599 < (info.run_at - info.pushed_at).total_seconds() < 3601
+    assert job == {"callback": "a.b", "queue": "old", "meta": {"a": 1}}
+
+
+def test_defaults_by_pattern_hold_for_text_and_objects_and_the_longer_pattern_wins(project, sqlite):
+    project.write("callq.toml", '[jobs."jobs.e*"]\nqueue = "echoes"\n[jobs."jobs.*"]\nqueue = "any"\npriority = 1')
+    import jobs
+
+    infos = [handle.info() for handle in callq.push_many(["jobs:echo", jobs.echo, "jobs.noop", "a.b"])]
+    assert [(info.queue, info.priority) for info in infos] == [
+        ("echoes", 1),
+        ("echoes", 1),
+        ("any", 1),
+        ("default", 10),
+    ]
+    assert callq.push(jobs.echo, queue="own").info().queue == "own"
+
+
+def test_handles_say_how_a_job_ended(project, sqlite):
+    waiting, cancelled = callq.push("a.b", queue="idle"), callq.push("a.b")
+    failed = callq.push("jobs.boom", max_tries=1)
+    unstorable = callq.push(lambda: threading.Lock())
+    cancelled.cancel()
+    project.drain("default")
+    with pytest.raises(TimeoutError, match="still ready"):
+        waiting.result(timeout="20ms")
+    with pytest.raises(callq.JobCancelled):
+        cancelled.result()
+    with pytest.raises(callq.JobFailed, match="ValueError: boom") as raised:
+        callq.get(failed.id).result()
+    assert "raise ValueError(message)" in raised.value.traceback
+    assert unstorable.info().state == "done"
+    with pytest.raises(callq.ResultUnavailable, match="lock"):
+        unstorable.result()
+    with pytest.raises(callq.JobNotFound):
+        callq.get("nonsense").info()
+
+
+def test_a_done_jobs_big_arguments_are_dropped_unless_it_has_keep_for(project, store):
+    job = {"callback": "jobs.noop", "args": ["x" * 5000], "tag": 1}
+    dropped, kept = callq.push(job), callq.push(job, keep_for="1h")
+    project.drain()
+    assert (dropped.info().args, dropped.info().meta, kept.info().args) == ([], {"tag": 1}, ["x" * 5000])
+
+
+def test_awaiting_handles_holds_no_thread(project, sqlite):
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        handles = [await callq.apush(callq.call(abs, -n)) for n in range(20)]
+        waits = [asyncio.ensure_future(handle) for handle in handles]
+        # This needs the one thread, while every wait is pending.
+        assert (await handles[0].ainfo()).state == "ready"
+        await asyncio.to_thread(project.drain)
+        return await asyncio.gather(*waits)
+
+    assert asyncio.run(main()) == list(range(20))
+
+
+def test_a_client_is_safe_across_threads_and_forks(project, store):
+    project.python(
+        """
+        import os, callq
+        from concurrent.futures import ThreadPoolExecutor
+
+        def push(count):
+            return [callq.push("a.b") for _ in range(count)]
+
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(push, [25] * 4))
+        parent_left, parent_here = os.pipe()
+        if os.fork() == 0:
+            os.close(parent_here)
+            push(50)
+            os.read(parent_left, 1)
+        push(50)
+        """
+    )
+    assert admin.status().queues[0].ready == 250
+
+
+def test_pushes_follow_a_sqlite_file_that_was_replaced(project, sqlite):
+    callq.push("a.b")
+    for path in project.folder.glob("jobs.db*"):
+        path.unlink()
+    callq.push("a.b")
+    assert project.json("status")["queues"][0]["ready"] == 1
+
+
+def test_importing_callq_loads_no_driver_and_no_console(project):
+    heavy = (
+        "{'redis', 'sqlite3', 'psycopg', 'pymysql', 'boto3', 'greenstalk', 'rich', 'click', 'asyncio', 'cloudpickle'}"
+    )
+    assert project.python(f"import sys, callq\nprint({heavy} & set(sys.modules))").stdout == "set()\n"
+
+
+def test_mypy_checks_the_arguments_of_call_and_the_keywords_of_push(project):
+    project.write(
+        "typed.py",
+        """\
+        import callq
+        def send(user: int, *, cc: str = "") -> None: ...
+        callq.push(callq.call(send, 42, cc="x"), delay=60)
+        callq.call(send, "42")
+        callq.call(send, 42, bcc="x")
+        callq.push("a.b", dealy=60)
+        """,
+    )
+    code = "import sys, mypy.api\nprint(mypy.api.run(['--strict', '--follow-imports=silent', 'typed.py'])[0])"
+    report = project.python(code, env={"MYPYPATH": str(REPOSITORY)}).stdout
+    assert [line.split(":")[1] for line in report.splitlines() if ": error:" in line] == ["4", "5", "6"]

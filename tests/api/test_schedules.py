@@ -1,0 +1,138 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import callq
+from callq import admin, api, schedules
+from callq.schedules import Scheduler
+
+from support.contract import Driver
+
+HOUR = 3600
+
+
+@pytest.fixture
+def q(store):
+    """A store whose clock is ten minutes past an hour."""
+    driver = Driver()
+    driver.advance(HOUR - driver.advance(0).now / 1000 % HOUR + 600)
+    yield driver
+    driver.store.close()
+
+
+def fire():
+    return len(Scheduler(api.default_client()).fire_due())
+
+
+def test_a_new_schedule_waits_and_each_slot_makes_one_job_among_many_workers(q):
+    callq.schedule("a.b", overlap=True).hourly()
+    with ThreadPoolExecutor(4) as workers:
+        for expected in 0, 1, 1:
+            assert sum(workers.map(lambda _: fire(), range(8))) == expected
+            q.advance(HOUR)
+    assert q.counts() == {"ready": 2}
+
+
+@pytest.mark.parametrize(
+    ("options", "runs"), [({}, 1), ({"catch_up": 0}, 0), ({"catch_up": 5}, 5), ({"catch_up": 99}, 60)]
+)
+def test_sixty_missed_slots_make_one_run_unless_asked(q, options, runs):
+    callq.schedule("a.b", **options).every("1h")
+    fire()
+    q.advance(60 * HOUR)
+    assert (fire(), fire()) == (runs, 0)
+    admin.purge()
+    q.advance(HOUR - 590)
+    assert fire() == 1
+
+
+def test_a_slot_is_skipped_while_the_last_run_is_unfinished_and_nothing_stops_the_schedule(q):
+    callq.schedule("a.b").hourly()
+    fire()
+    for end in [admin.purge, *[lambda: q.run("failed")] * 10, q.run]:
+        q.advance(HOUR)
+        assert fire() == 1
+        q.advance(HOUR)
+        assert fire() == 0
+        end()
+    (listed,) = admin.list_schedules()
+    assert (listed.last_state, listed.next_run.minute, listed.last_run < listed.next_run) == ("done", 0, True)
+
+
+def test_a_changed_pattern_starts_afresh_and_an_old_worker_does_not_undo_it(q):
+    callq.schedule("a.b", overlap=True).every("1w")
+    old = Scheduler(q.client)
+    old.fire_due()
+    schedules.declared.clear()
+    callq.schedule("a.b", overlap=True).hourly()
+    new = Scheduler(q.client)
+    assert new.fire_due() == []
+    for _ in range(3):
+        q.advance(HOUR)
+        assert len(old.fire_due() + new.fire_due()) == 1
+    assert list(q.store.cursors()[1]) == ["a.b"]
+
+
+@pytest.mark.parametrize(
+    ("declare", "message"),
+    [
+        (lambda new: new.cron("61 * * * *"), "bad cron pattern.*minute"),
+        (lambda new: new.cron("0 0 30 2 *"), "bad cron pattern"),
+        (lambda new: new.daily_at("25:00"), "24-hour clock"),
+        (lambda new: new.daily_at("9:30", timezone="Berlin"), "time zone"),
+        (lambda new: new.weekly_on("mun", "8:00"), "unknown day"),
+        (lambda new: new.every(0), "shortest is 1s"),
+    ],
+)
+def test_a_bad_frequency_is_refused_where_it_is_declared(declare, message):
+    with pytest.raises(callq.InvalidJob, match=f'"a.b".*{message}'):
+        declare(callq.schedule("a.b"))
+    assert schedules.declared == {}
+
+
+def test_a_bad_job_and_a_second_schedule_of_one_name_are_refused():
+    with pytest.raises(callq.InvalidJob, match="args must be"):
+        callq.schedule({"callback": "a.b", "args": 1})
+    callq.schedule("a.b")
+    with pytest.raises(callq.InvalidJob, match=r'Two schedules are named "a\.b"'):
+        callq.schedule("c.d", name="a.b")
+
+
+def test_a_misspelt_key_in_the_settings_stops_the_worker(project, sqlite):
+    project.write("callq.toml", '[schedules.nightly]\ncallback = "a.b"\ncorn = "0 0 * * *"')
+    assert 'Did you mean "cron"?' in project.callq("process", status=2).stderr
+
+
+def test_the_commands_list_and_fire_schedules_from_plugins_and_settings(project, q):
+    project.plugin("callq.schedule(lambda: jobs.mark('closure'), name='weekly').weekly_on('mon', '8:00')")
+    project.write(
+        "callq.toml",
+        """
+        plugins = ["mine"]
+        timezone = "Asia/Tokyo"
+        [schedules.nightly]
+        callback = "jobs.mark"
+        args = ["nightly"]
+        cron = "30 9 * * *"
+        timezone = "UTC"
+        """,
+    )
+    assert "Pushed 0 jobs" in project.callq("schedule", "run").stdout
+    q.advance(7 * 24 * HOUR)
+    assert "Pushed 2 jobs" in project.callq("schedule", "run").stdout
+    project.drain()
+    assert project.names() == ["closure", "nightly"]
+    listed = {each["name"]: (each["next_run"][11:16], each["last_state"]) for each in project.json("schedule", "list")}
+    assert listed == {"weekly": ("23:00", "done"), "nightly": ("09:30", "done")}
+    assert "0 8 * * 1 (Asia/Tokyo)" in project.callq("schedule", "list").stdout
+
+
+def test_four_workers_fire_each_slot_once_though_one_is_killed(project, store):
+    project.write("callq.toml", '[schedules.tick]\ncallback = "jobs.mark"\nargs = ["tick"]\nevery = 1\noverlap = true')
+    workers = [project.worker() for _ in range(4)]
+    project.wait_for_mark("tick", 2)
+    workers[0].kill()
+    project.worker()
+    project.wait_for_mark("tick", 5)
+    seconds = [int(job.pushed_at.timestamp()) for job in admin.jobs().jobs]
+    assert len(set(seconds)) == len(seconds) >= 5

@@ -1,0 +1,77 @@
+"""`sync://` and `callq.testing`."""
+
+import asyncio
+import threading
+
+import pytest
+
+import callq
+from callq import testing
+
+
+def test_sync_runs_one_try_inside_push_at_once_and_raises(project, use_store):
+    use_store("sync")
+    results = []
+    callq.add_action("callq/after_job", lambda job, result: results.append(result))
+    original = [1]
+    first = callq.push("jobs.echo", args=[original], delay="1h", throttle={"rate": "1/h"})
+    assert (results, results[0] is original) == ([[1]], False)
+    assert callq.push("jobs.total", depends_on=[callq.push("jobs.echo", args=[n]) for n in (1, 2)]).result(0) == 3
+    with pytest.raises(ValueError, match="boom"):
+        callq.push("jobs.boom", max_tries=5)
+    assert (first.info().state, project.names(), callq.did_action("callq/job_failed")) == ("done", ["boom"], 1)
+    assert "sync://" in project.callq("process").stdout
+
+
+def test_sync_runs_an_async_job_even_from_inside_a_loop(project, use_store):
+    use_store("sync")
+    project.open_gate("a")
+
+    async def main():
+        return callq.push("jobs.gated_async", args=["a"]).result(0)
+
+    assert asyncio.run(main()) == "a"
+
+
+def test_the_test_queue_ignores_every_other_store_and_restores_the_hooks(project, monkeypatch):
+    monkeypatch.setenv("CALLQ_URL", "sqlite:///real.db")
+    callq.add_action("kept", print)
+    with testing.Queue() as queue:
+        callq.remove_all_actions("kept"), callq.add_action("added", print)
+        callq.configure(url="sqlite:///real.db")
+        callq.push({"callback": "jobs.noop", "args": [(1,)], "who": "me"}), callq.Client().push("a.b")
+        assert [dict(job) for job in queue.jobs] == [
+            {"callback": "jobs.noop", "args": [(1,)], "kwargs": {}, "queue": "default", "who": "me"},
+            {"callback": "a.b", "args": [], "kwargs": {}, "queue": "default"},
+        ]
+    assert (callq.has_action("kept"), callq.has_action("added"), callq.has_action("callq/after_push")) == (
+        True,
+        False,
+        False,
+    )
+    assert not (project.folder / "real.db").exists()
+    with testing.Queue() as queue:
+        assert queue.drain() == 0
+
+
+def test_drain_runs_in_this_thread_raises_and_follows_the_clock(project, callq_queue):
+    here = callq.push(threading.get_ident)
+    flaky = callq.push("jobs.fail_until_open", args=["a"], backoff="5m", delay="1h")
+    assert (callq_queue.drain(), here.result(0)) == (1, threading.get_ident())
+    callq_queue.advance("1h")
+    with pytest.raises(ConnectionError):
+        callq_queue.drain()
+    project.open_gate("a")
+    callq_queue.advance("4m")
+    assert callq_queue.drain() == 0
+    callq_queue.advance("1m")
+    assert (callq_queue.drain(), flaky.result(0), flaky.info().tries) == (1, "a", 2)
+
+
+def test_a_plugin_that_one_test_loads_works_in_the_next(project):
+    project.write("plugins/tag.py", "import callq\ncallq.add_filter('callq/job', lambda job: job | {'tag': 1})")
+    for _ in range(2):
+        with testing.Queue():
+            callq.configure(plugins=["tag"])
+            assert callq.push("a.b").info().meta == {"tag": 1}
+        assert not callq.has_filter("callq/job")

@@ -1,0 +1,71 @@
+import os
+import sys
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from callq import api, callables, hooks, options, plugins, schedules, sources
+
+from support import servers
+from support.project import Project
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """Each test has a folder of its own as its project, and a process that has never heard of callq."""
+    for name in list(os.environ):
+        if name.startswith("CALLQ_") or name == "REDIS_URL":
+            monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sources.process, "configured", {})
+    project = Project(tmp_path)
+    project.write("callq.toml")
+    yield project
+    project.close()
+    api.default_client.cache_clear()
+    tables = hooks.registry, hooks.counts, plugins.active, plugins._added_before, schedules.declared
+    for table in *tables, callables._splits, options._warned:
+        table.clear()
+    for name, module in list(sys.modules.items()):
+        if name == "plugins" or str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with servers.Redis() as server:
+        yield server
+
+
+@pytest.fixture
+def use_store(request, tmp_path, monkeypatch):
+    """Point this process, and those that it starts, at a fresh namespace of a kind of store, or of a URL."""
+
+    def use(kind):
+        local = {"sqlite": f"sqlite:///{tmp_path}/jobs.db", "memory": "memory://", "sync": "sync://"}
+        url = kind if "://" in kind else local.get(kind) or request.getfixturevalue(f"{kind}_server").url
+        monkeypatch.setenv("CALLQ_URL", url)
+        monkeypatch.setenv("CALLQ_NAMESPACE", f"t{uuid.uuid4().hex[:12]}")
+        api.default_client.cache_clear()
+        return url
+
+    return use
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def store(request, use_store):
+    """For tests of the worker and the commands, whose logic is the same above every store."""
+    use_store(request.param)
+    return request.param
+
+
+@pytest.fixture
+def sqlite(use_store):
+    return use_store("sqlite")

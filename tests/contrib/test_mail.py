@@ -1,0 +1,114 @@
+import email
+import email.policy
+import ssl
+from email.message import EmailMessage
+
+import pytest
+import trustme
+from aiosmtpd.controller import Controller
+from aiosmtpd.smtp import AuthResult
+
+import callq
+from callq import admin
+from callq.contrib import mail
+
+from support.servers import free_port
+
+pytestmark = pytest.mark.filterwarnings("ignore:Session.login_data:DeprecationWarning")
+
+
+class Mailbox:
+    def __init__(self):
+        self.replies = {}
+        self.received = []
+
+    async def handle_RCPT(self, server, session, envelope, address, options):
+        if address not in self.replies:
+            envelope.rcpt_tos.append(address)
+        return self.replies.get(address, "250 OK")
+
+    async def handle_DATA(self, server, session, envelope):
+        if "DATA" not in self.replies:
+            self.received.append((envelope.rcpt_tos, envelope.content))
+        return self.replies.get("DATA", "250 OK")
+
+
+@pytest.fixture
+def mailbox(project, sqlite):
+    authority, context, box = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), Mailbox()
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path("ca.pem")
+    server = Controller(
+        box,
+        hostname="127.0.0.1",
+        port=free_port(),
+        server_hostname="localhost",
+        tls_context=context,
+        require_starttls=True,
+        auth_required=True,
+        authenticator=lambda *args: AuthResult(success=args[-1].password == b"MARKER", handled=False),
+    )
+    settings = f'host = "127.0.0.1"\nport = {server.port}\nca_file = "ca.pem"\nusername = "app"\npassword = "MARKER"'
+    project.write("callq.toml", f'plugins = ["mail"]\n[plugin.mail]\n{settings}')
+    server.start()
+    yield box
+    server.stop()
+
+
+def letter():
+    message = EmailMessage()
+    message["From"], message["To"], message["Subject"] = "shop@example.com", "Zoë <a@example.com>", "Grüße"
+    message["Cc"], message["Bcc"] = "b@example.com", "c@example.com"
+    message.set_content("Héllo\n.\nbye")
+    message.add_attachment(bytes(range(256)), maintype="application", subtype="pdf", filename="bill.pdf")
+    return message
+
+
+def test_mail_arrives_whole_with_bcc_only_on_the_envelope_and_no_password_in_the_job(project, mailbox):
+    message = letter()
+    handle = mail.send(message)
+    assert "MARKER" not in repr(project.json("jobs", handle.id))
+    project.drain()
+    ((recipients, content),) = mailbox.received
+    got = email.message_from_bytes(content, policy=email.policy.default)
+    assert (recipients, got["Subject"], got["Bcc"]) == (
+        ["a@example.com", "b@example.com", "c@example.com"],
+        "Grüße",
+        None,
+    )
+    assert got.get_body().get_content().split() == ["Héllo", ".", "bye"]
+    assert next(got.iter_attachments()).get_content() == bytes(range(256))
+    assert (message["Bcc"], message["Date"]) == ("c@example.com", None)
+
+
+@pytest.mark.parametrize(("reply", "state"), [("451 later", "scheduled"), ("554 never", "failed")])
+def test_a_4xx_reply_is_retried_and_a_5xx_one_fails(project, mailbox, reply, state):
+    mailbox.replies["DATA"] = reply
+    handle = mail.send(letter())
+    project.drain()
+    assert (handle.info().state, reply[4:] in handle.info().error) == (state, True)
+
+
+def test_those_who_got_the_mail_do_not_get_it_again(project, mailbox):
+    mailbox.replies = {"b@example.com": "450 greylisted", "c@example.com": "550 unknown"}
+    mail.send(letter(), max_tries=2, backoff=0)
+    project.drain()
+    assert [job.tries for job in admin.jobs(admin.Filter(state="failed")).jobs] == [2, 1]
+    del mailbox.replies["b@example.com"]
+    admin.retry(admin.Filter())
+    project.drain()
+    assert [recipients for recipients, _ in mailbox.received] == [["a@example.com"], ["b@example.com"]]
+
+
+def test_a_certificate_that_cannot_be_verified_stops_the_mail(project, mailbox):
+    trustme.CA().cert_pem.write_to_path("ca.pem")
+    handle = mail.send(letter())
+    project.drain()
+    assert ("CERTIFICATE_VERIFY_FAILED" in handle.info().error, mailbox.received) == (True, [])
+
+
+def test_mail_with_no_recipient_is_refused():
+    message = EmailMessage()
+    message["From"] = "shop@example.com"
+    with pytest.raises(callq.InvalidJob, match="no To, Cc or Bcc"):
+        mail.send(message)

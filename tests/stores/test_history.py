@@ -1,0 +1,139 @@
+import os
+
+import pytest
+
+import callq
+from callq import admin
+from callq.admin import Filter
+from callq.stores import contract
+from callq.stores.redis import scripts
+from callq.stores.sql import upkeep
+from callq.tries import Settlement
+
+from support.contract import ids, state
+
+
+@pytest.fixture
+def short_history(monkeypatch):
+    monkeypatch.setattr(contract, "HISTORY", 20)
+    monkeypatch.setattr(upkeep, "HISTORY", 20)
+    scripts.script.cache_clear()
+    yield
+    scripts.script.cache_clear()
+
+
+def test_ended_jobs_stay_for_keep_for_and_failed_ones_for_good(q):
+    handles = [q.push(), q.push(), q.push(keep_for="1d"), q.push(keep_for=0), q.push(keep_for=0), q.push()]
+    q.run(), q.run(result=b"{}"), q.run(), q.run(), q.run("failed")
+    handles[-1].cancel()
+    q.advance(3500)
+    assert [state(handle) for handle in handles] == ["done", "done", "done", "gone", "failed", "cancelled"]
+    q.advance(200)
+    assert [state(handle) for handle in handles] == ["gone", "gone", "done", "gone", "failed", "gone"]
+    q.advance(10**8)
+    assert q.counts() == {"failed": 1}
+
+
+def test_settling_trims_as_fast_as_it_adds_but_spares_results(q, short_history):
+    kept = [q.push(), q.push(keep_for="1h")]
+    q.run(result=b"{}"), q.run()
+    handles = callq.push_many(["a.b"] * 300)
+    while jobs := q.claim(70):
+        q.exchange(settle=[Settlement(job, "done", True) for job in jobs])
+        assert q.counts()["done"] == 22
+    assert sorted(q.listed(state="done")) == sorted(ids(kept + handles[-20:]))
+
+
+def test_the_last_ten_errors_are_kept(q):
+    handle = q.push()
+    for number in range(12):
+        q.run("scheduled", used_try=True, error=b'{"kind": "exception", "summary": "%d"}' % number)
+    assert [failure.summary for failure in handle.info().errors] == [str(number) for number in range(2, 12)]
+
+
+def test_a_retry_by_hand_gives_fresh_tries_and_keeps_the_error(q):
+    handle = q.push()
+    q.run("failed")
+    assert handle.retry() is handle
+    assert (handle.info().error, q.claim()[0].tries) == ("boom", 0)
+    with pytest.raises(callq.JobStateError, match="is running"):
+        handle.retry()
+
+
+@pytest.mark.parametrize("way_back", ["ready", "scheduled", "lapse"])
+def test_every_way_back_honours_a_cancel(q, way_back):
+    handle = q.push()
+    (job,) = q.claim()
+    assert handle.cancel()
+    assert q.exchange(renew=[job]).cancelled == [job.id]
+    assert q.lapse() if way_back == "lapse" else q.settle(job, way_back) == "cancelled"
+    assert q.counts() == {"cancelled": 1}
+    assert not handle.cancel()
+
+
+def test_a_job_that_finishes_before_its_cancel_arrives_is_done(q):
+    handle = q.push()
+    (job,) = q.claim()
+    handle.cancel()
+    assert (q.settle(job), q.counts()) == (None, {"done": 1})
+
+
+def test_a_job_expires_only_if_it_has_not_started(q):
+    tried, ready, delayed = q.push(expires_in=60), q.push(expires_in=60), q.push(expires_in=60, delay=600)
+    q.run("scheduled", delay=100_000)
+    q.advance(120)
+    assert [state(handle) for handle in (tried, ready, delayed)] == ["ready", "cancelled", "cancelled"]
+    with pytest.raises(callq.JobCancelled, match="expired"):
+        ready.result()
+
+
+def test_a_running_job_cannot_be_deleted_and_a_purge_spares_ended_ones(q):
+    running, *_ = [q.push() for _ in range(4)]
+    q.claim(), q.run("failed"), q.push(delay=60), q.push(queue="other")
+    assert "Cancel it first" in admin.delete(running.id).refused[running.id]
+    assert admin.purge("default").count == 3
+    assert (q.counts(), q.counts("other")) == ({"running": 1, "failed": 1}, {"ready": 1})
+
+
+def test_a_change_by_filter_skips_a_job_that_has_moved_on(q):
+    handle = q.push()
+    q.run("failed")
+    assert q.store.change(q.sender.token(), "delete", [handle.id, "0" * 32], "ready") == ["failed", "missing"]
+
+
+def test_every_state_is_listed_in_pages_whatever_is_removed_meanwhile(q):
+    handles = callq.push_many({"callback": "a.b", "priority": n % 3, "queue": "ab"[n % 2]} for n in range(1300))
+    in_order = [handle.id for rank in range(3) for handle in handles[rank::3]]
+    assert q.listed(state="ready") == in_order
+    jobs = q.claim(600)
+    assert sorted(q.listed(state="running")) == sorted(ids(jobs))
+    q.exchange(settle=[Settlement(job, "done", True) for job in jobs])
+    assert sorted(q.listed(state="done")) == sorted(ids(jobs))
+    assert admin.delete(Filter()).count == 1300
+    assert q.store.overview().counts == {}
+
+
+def test_ended_jobs_are_listed_from_the_newest(q):
+    handles = [q.push() for _ in range(3)]
+    for _ in handles:
+        q.run("failed")
+        q.advance(1)
+    assert q.listed(state="failed") == ids(handles[::-1])
+
+
+def test_the_oldest_ready_job_is_found_at_any_priority(q):
+    q.push(priority=50)
+    q.advance(100)
+    q.push(priority=1)
+    assert 100 <= admin.status().queues[0].oldest_ready < 130
+
+
+def test_a_job_is_found_by_the_start_of_its_id(q):
+    handles = callq.push_many(["a.b"] * 17)
+    assert admin.find(handles[0].id[:8].upper()) == handles[0].id
+    shared = next(digit for digit in "0123456789abcdef" if sum(handle.id[0] == digit for handle in handles) > 1)
+    with pytest.raises(callq.JobNotFound, match="ambiguous"):
+        admin.find(shared)
+    for unknown in "*", "%", "", os.urandom(10).hex():
+        with pytest.raises(callq.JobNotFound, match="no job"):
+            admin.find(unknown)

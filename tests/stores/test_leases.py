@@ -1,0 +1,126 @@
+import pytest
+
+import callq
+from callq import admin, drafts
+from callq.errors import FormatError
+from callq.stores.contract import Beat, Claim, Exchange
+from callq.tries import Settlement
+
+from support.contract import FAILURE, LEASE, ids, state
+
+
+@pytest.mark.parametrize("keys", [{}, {"keep_for": "1d"}])
+def test_a_lapsed_lease_is_marked_and_only_then_taken_back(q, keys):
+    handle = q.push(**keys)
+    (stale,) = q.claim()
+    assert q.advance(LEASE / 1000 + 1).recovering
+    assert state(handle) == "running"
+    assert q.advance(LEASE / 3000 + 1).recovered == [handle.id]
+    (fresh,) = q.claim()
+    assert (fresh.tries, fresh.lost) == (0, 1)
+    assert q.settle(stale) == "refused"
+    assert q.exchange(renew=[stale]).revoked == [handle.id]
+    assert q.settle(fresh) is None
+    assert q.counts() == {"done": 1}
+
+
+def test_a_renewal_saves_a_marked_lease(q):
+    handle = q.push()
+    (job,) = q.claim()
+    q.advance(LEASE / 100)
+    assert q.exchange(renew=[job]).revoked == []
+    assert not q.advance(LEASE / 2000).recovering
+    assert q.settle(job) is None
+    assert state(handle) == "done"
+
+
+def test_only_the_unsettled_part_of_a_batch_is_taken_back(q):
+    callq.push_many(["a.b"] * 3)
+    first, *rest = q.claim(3)
+    q.settle(first)
+    assert sorted(q.lapse().recovered) == sorted(ids(rest))
+    assert q.counts() == {"done": 1, "ready": 2}
+
+
+def test_a_worker_that_was_asked_to_stop_loses_nothing(q):
+    q.push()
+    q.exchange(renew=q.claim(), stopping=True)
+    q.lapse()
+    assert q.claim()[0].lost == 0
+
+
+def test_lost_jobs_are_never_batched_and_can_be_stepped_over(q):
+    lost = callq.push_many(["a.b"] * 2)
+    q.claim(2)
+    q.lapse()
+    fresh = callq.push_many(["a.b"] * 4)
+    assert q.claim(9, slots=0, suspects=1) == []
+    assert ids(q.claim(9, slots=1)) == [lost[0].id]
+    assert ids(q.claim(2, suspects=0)) == ids(fresh[:2])
+    assert ids(q.claim(9, slots=2)) == [lost[1].id, fresh[2].id]
+
+
+@pytest.mark.parametrize("keys", [{}, {"unique": True}, {"delay": 60}])
+def test_a_resent_push_makes_no_second_job_even_if_the_first_is_gone(q, keys):
+    job = drafts.draft({"callback": "a.b", **keys}, q.client.settings)
+    token = q.sender.token()
+    assert q.store.push(token, [job]) == q.store.push(token, [job]) == {}
+    assert admin.purge().count == 1
+    assert q.store.push(token, [job]) == {}
+    assert q.counts() == {}
+
+
+def test_a_resent_exchange_gives_the_same_jobs_and_uses_no_more_tries(q):
+    handles = callq.push_many(["a.b"] * 5)
+    done, failing = q.claim(2)
+    settle = [Settlement(done, "done", True), Settlement(failing, "scheduled", True, delay=9000, error=FAILURE)]
+    request, token = Exchange(LEASE, settle, claim=Claim(2, 2)), q.sender.token()
+    first, second = q.store.exchange(token, request), q.store.exchange(token, request)
+    assert ids(first.jobs) == ids(second.jobs) == ids(handles[2:4])
+    assert [job.body for job in first.jobs] == [job.body for job in second.jobs]
+    assert second.overruled == {}
+    assert (handles[1].info().tries, len(handles[1].info().errors)) == (1, 1)
+    assert q.settle(second.jobs[0]) is None
+    assert q.counts() == {"done": 2, "scheduled": 1, "running": 1, "ready": 1}
+
+
+def test_a_late_copy_of_an_older_write_is_refused(q):
+    callq.push_many(["a.b"] * 2)
+    old = q.sender.token()
+    q.claim()
+    with pytest.raises(callq.StoreError, match="overtaken"):
+        q.store.exchange(old, Exchange(LEASE, claim=Claim()))
+    assert q.counts() == {"running": 1, "ready": 1}
+
+
+def test_progress_is_stored_with_a_renewal_even_in_the_call_that_settles(q):
+    handle = q.push()
+    (job,) = q.claim()
+    q.exchange(renew=[job], progress={job.id: '[3, 10, "resizing"]'}, settle=[Settlement(job, "done", True)])
+    assert (handle.info().progress, q.counts()) == ((3, 10, "resizing"), {"done": 1})
+
+
+def test_workers_are_listed_until_they_leave_or_fall_silent(q):
+    for name in "ab":
+        q.exchange(beat=Beat(name, name))
+    q.exchange(beat=Beat("a", ""))
+    assert [info for _, info in q.store.overview().workers] == ["b"]
+    q.advance(LEASE / 1000 + 1)
+    assert q.store.overview().workers == []
+
+
+def test_a_newer_format_is_refused_untouched(q):
+    q.push()
+    set_format(q.store, 99)
+    for call in q.push, q.claim, q.counts:
+        with pytest.raises(FormatError, match=r"format 99.*Upgrade callq"):
+            call()
+    set_format(q.store, 1)
+    assert q.counts() == {"ready": 1}
+
+
+def set_format(store, number):
+    if hasattr(store, "db"):
+        store.db.transact("write", lambda: store.db.execute("UPDATE {meta} SET format = ?", number))
+    else:
+        store._connection.call("HSET", f"{store._prefix}meta", "format", number)

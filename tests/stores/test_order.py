@@ -1,0 +1,113 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import callq
+from callq import admin
+from callq.stores.contract import MAX_BYTES, Claim
+
+from support.contract import ids, state
+
+
+def test_a_queue_is_fifo_within_a_priority(q):
+    jobs = [q.push(priority=priority) for priority in (10, 5, 10, -(2**31), 5, 2**31 - 1, 10)]
+    assert ids(q.claim(10)) == ids(jobs[index] for index in (3, 1, 4, 0, 2, 6, 5))
+
+
+def test_plain_big_and_special_jobs_keep_their_order(q):
+    specs = [{"callback": "a.b", "args": ["x" * (n % 3) * 800], "keep_for": n % 5 or None} for n in range(1200)]
+    handles = callq.push_many(specs)
+    claimed = []
+    while jobs := q.claim(700):
+        claimed += jobs
+    assert ids(claimed) == ids(handles)
+
+
+def test_a_job_that_is_handed_back_keeps_its_place_and_its_tries(q):
+    handles = callq.push_many(["a.b"] * 4)
+    first, second = q.claim(2)
+    q.settle(second, "ready")
+    q.settle(first, "ready")
+    again = q.claim(4)
+    assert ids(again) == ids(handles)
+    assert [(job.tries, job.lost) for job in again] == [(0, 0)] * 4
+
+
+def test_a_retry_joins_the_back(q):
+    first, second = q.push(), q.push()
+    q.advance(1)
+    q.run("scheduled", used_try=True)
+    assert [(job.id, job.tries) for job in q.claim(2)] == [(second.id, 0), (first.id, 1)]
+
+
+def test_delayed_jobs_wait_and_then_run_in_the_order_that_they_fell_due(q):
+    late, soon = q.push(delay="2h"), q.push(run_at=datetime.now(UTC) + timedelta(hours=1))
+    reply = q.exchange(claim=Claim())
+    assert (reply.jobs, state(soon)) == ([], "scheduled")
+    assert 3_500_000 < reply.next_due <= 3_600_001
+    q.advance(3500)
+    assert q.claim() == []
+    q.advance(4000)
+    assert ids(q.claim(2)) == [soon.id, late.id]
+
+
+def test_jobs_that_are_due_together_keep_their_order(q):
+    handles = callq.push_many(["a.b"] * 1100, run_at=datetime.now(UTC) + timedelta(hours=1))
+    q.advance(3601)
+    assert ids(q.claim(1000) + q.claim(1000)) == ids(handles)
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ({"shares": [1]}, "abcabcababab"),
+        ({"shares": [1], "last": "a"}, "bcabcabababa"),
+        ({"shares": [2], "last": "b", "left": 1}, "bccaabbaabba"),
+        ({"queues": ["c", "b", "nothing"]}, "ccbbbbb"),
+        ({"queues": ["b", "a"], "shares": [3, 1]}, "bbbabbaaaa"),
+        ({"queues": ["b", "a"], "shares": [3, 1], "last": "b"}, "abbbabbaaa"),
+    ],
+)
+def test_queues_take_turns(q, asked, expected):
+    callq.push_many({"callback": "a.b", "queue": queue} for queue in "aaaaabbbbbcc")
+    assert "".join(job.queue for job in q.claim(12, **asked)) == expected
+
+
+def test_queue_names_are_exact(q):
+    names = ["a", "A", "á", "a ", "a:b", "{x}", "%_'\"?", "😀" * 200]
+    handles = [q.push(queue=name) for name in names]
+    assert [ids(q.claim(9, queues=[name])) for name in names] == [[handle.id] for handle in handles]
+
+
+def test_a_claim_is_bounded_in_bytes_but_always_takes_one_job(q):
+    callq.push_many({"callback": "a.b", "args": ["x" * size]} for size in [3 * MAX_BYTES] + [MAX_BYTES // 3] * 3)
+    assert [len(q.claim(10)) for _ in range(4)] == [1, 2, 1, 0]
+
+
+def test_pausing_holds_a_queue_unless_forced(q):
+    a, b = q.push(queue="a"), q.push(queue="b")
+    admin.pause()
+    assert q.claim(2) == []
+    admin.resume("b")
+    assert ids(q.claim(2)) == [b.id]
+    assert {each.name: each.paused for each in admin.status().queues} == {"a": True, "b": False}
+    assert q.claim(2, queues=["a"]) == []
+    assert ids(q.claim(2, force=True)) == [a.id]
+    admin.resume()
+    assert q.store.overview().paused == {}
+
+
+def test_a_push_ends_a_wait(q):
+    q.push()
+    q.run()
+    while q.store.wait(0.05):
+        pass
+    q.push()
+    assert q.store.wait(2)
+
+
+def test_namespaces_share_nothing(q):
+    namespace = q.client.settings.namespace
+    other = callq.Client(namespace=namespace.upper()).push("a.b")
+    assert q.claim() == []
+    assert state(callq.get(other.id)) == "gone"

@@ -1,0 +1,59 @@
+"""The docs' examples run, and their tables keep in step with the code.
+
+A block with a title is a file. In a console block, a line that starts with "$ " is run, and the lines after it must each
+be found in its output.
+"""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from callq import hooks, options, settings
+
+from support.project import REPOSITORY
+
+DOCS = REPOSITORY / "docs"
+BLOCK = re.compile(r'^```(\w+)(?: title="(.+)")?\n((?s:.*?))^```', re.MULTILINE)
+PAGES = [REPOSITORY / "README.md", *sorted(DOCS.glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if 'title="' in page.read_text()], ids=lambda page: page.name)
+def test_the_examples_run(project, page):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for language, title, text in BLOCK.findall(page.read_text()):
+        if title:
+            project.write(title, text)
+        for command, *expected in (
+            step.splitlines() for step in re.split(r"(?m)^\$ ", text)[1:] if language == "console"
+        ):
+            done = subprocess.run(command, shell=True, env=environment, capture_output=True, text=True, timeout=60)
+            assert done.returncode == 0, done.stderr
+            assert [line for line in expected if line not in done.stdout] == [], done.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_fragments_parse_and_links_lead_somewhere(page):
+    for language, _, text in BLOCK.findall(page.read_text()):
+        if language == "python":
+            ast.parse(text)
+        elif language == "toml":
+            for name, value in tomllib.loads(text).items():
+                settings.check(name, value, page.name)
+    for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+        assert (page.parent / target).exists()
+
+
+def test_the_command_reference_is_what_help_says(project):
+    assert project.python((REPOSITORY / "scripts/cli_docs.py").read_text()).stdout == (DOCS / "cli.md").read_text()
+
+
+def test_every_key_setting_and_hook_is_documented():
+    reference = set(re.findall(r"`(\w+)`", (DOCS / "reference.md").read_text()))
+    assert (options.KEYS | settings.CHECKS.keys()) - reference == set()
+    assert set(re.findall(r"(?m)^\| `(callq/\w+)\(", (DOCS / "hooks.md").read_text())) == hooks.OWN

@@ -1,0 +1,140 @@
+import os
+import pty
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import callq
+from callq import admin
+
+from support.project import REPOSITORY, is_running
+from support.waiting import wait_for_state, wait_until
+
+LOOP = REPOSITORY / "scripts/loop.sh"
+ON_PATH = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("mode", [[], ["--concurrency", 2, "--limit", 1], ["--runners", 0]])
+def test_a_signal_to_every_process_lets_the_job_finish_and_claims_no_more(project, sqlite, number, mode):
+    running, waiting = callq.push("jobs.gated", args=["a"]), callq.push("jobs.noop")
+    worker = project.worker(*mode)
+    project.wait_for_mark("a")
+    for process in [psutil.Process(worker.pid), *psutil.Process(worker.pid).children(recursive=True)]:
+        process.send_signal(number)
+    worker.wait_for("stopping")
+    project.open_gate("a")
+    worker.finish()
+    assert (running.result(0), waiting.info().state) == ("a", "ready")
+
+
+@pytest.mark.parametrize("mode", [[], ["--concurrency", 2], ["--runners", 0]])
+def test_a_second_signal_hands_the_job_back_with_no_try_used(project, sqlite, mode):
+    handle = callq.push("jobs.gated", args=["a"])
+    worker = project.worker(*mode)
+    project.wait_for_mark("a")
+    first = time.monotonic()
+    wait_until(lambda: worker.terminate() or worker.poll() is not None)
+    assert (worker.returncode, time.monotonic() - first >= 1) == (0, True)
+    assert (handle.info().state, handle.info().tries, handle.info().lost) == ("ready", 0, 0)
+
+
+def test_grace_ends_a_job_after_max_time(project, sqlite):
+    handle = callq.push("jobs.gated", args=["a"])
+    assert "released" in project.worker("--max-time", 3, "--grace", "200ms").finish()
+    assert (handle.info().state, project.names()) == ("ready", ["a"])
+
+
+def test_a_kill_after_a_request_to_stop_is_no_loss(project, store):
+    handle = callq.push("jobs.gated", args=["a"])
+    worker = project.worker("--lease", 1)
+    project.wait_for_mark("a")
+    worker.terminate()
+    wait_until(lambda: admin.status().workers[0].stopping)
+    worker.kill()
+    project.open_gate("a")
+    project.worker()
+    assert wait_for_state(handle, "done").lost == 0
+
+
+@pytest.mark.parametrize("mode", [[], ["--runners", 3], ["--concurrency", 7], ["--runners", 0]])
+def test_a_limit_is_exact(project, store, mode):
+    callq.push_many({"callback": "jobs.mark", "args": [n]} for n in range(3000))
+    project.worker("--limit", 1234, *mode).finish()
+    (queue,) = admin.status().queues
+    assert (len(project.names()), queue.done, queue.ready) == (1234, 1234, 3000 - 1234)
+
+
+def test_restart_ends_the_workers_that_are_running_and_no_later_one(project, store):
+    handle = callq.push("jobs.gated", args=["a"])
+    workers = [project.worker().wait_for("started") for _ in range(2)]
+    project.wait_for_mark("a")
+    project.callq("restart")
+    [worker.wait_for("stopping") for worker in workers]
+    project.open_gate("a")
+    [worker.finish() for worker in workers]
+    later = project.worker()
+    assert (handle.result(0), callq.push("jobs.echo", args=[1]).result(30), later.poll()) == ("a", 1, None)
+
+
+def test_a_worker_under_nohup_outlives_its_terminal(project, sqlite):
+    terminal, line = pty.openpty()
+    command = "exec nohup $0 -m callq process <" + os.ttyname(line)
+    worker = project.start("sh", "-c", command, sys.executable, stdout=line, stderr=line, start_new_session=True)
+    assert callq.push("jobs.echo", args=[1]).result(30) == 1
+    os.close(line), os.close(terminal)
+    worker.send_signal(signal.SIGHUP)
+    assert callq.push("jobs.echo", args=[2]).result(30) == 2
+    wait_until(lambda: (project.folder / "nohup.out").read_text().count("jobs.echo") == 2)
+
+
+def test_a_worker_goes_on_when_its_output_is_closed_and_stops_when_it_is_stuck(project, sqlite):
+    closed = project.worker("a", stdout=subprocess.PIPE)
+    closed.stdout.close()
+    closed.stdout = None
+    stuck = project.worker("b", stdout=subprocess.PIPE)
+    for queue, worker in ("a", closed), ("b", stuck):
+        handles = callq.push_many([callq.call(print, "x" * 1000)] * 300, queue=queue)
+        wait_for_state(handles[-1], "done")
+        worker.stop()
+
+
+def test_the_loop_script_restarts_the_worker_and_forwards_a_stop(project, sqlite):
+    loop = project.start("bash", LOOP, "--delay=100", "--limit", 1, env=ON_PATH)
+    first, second = callq.push("jobs.echo", args=[1]), callq.push("jobs.gated", args=["a"])
+    project.wait_for_mark("a")
+    family = psutil.Process(loop.pid).children(recursive=True)
+    loop.terminate()
+    loop.wait_for("SIGTERM")
+    assert loop.poll() is None
+    project.open_gate("a")
+    assert (loop.finish().count("started"), first.result(0), second.result(0)) == (2, 1, "a")
+    assert not any(is_running(process.pid) for process in family)
+
+
+def test_the_loop_script_stops_on_a_usage_error(project):
+    loop = project.start("bash", LOOP, "--dealy=100", env=ON_PATH)
+    assert (loop.wait(30), loop.output.count("\n")) == (2, 1)
+
+
+def test_the_supervisor_example_runs_four_workers_and_restarts_them(project, use_store):
+    use_store("redis")
+    example = (REPOSITORY / "examples/deploy/supervisor.conf").read_text()
+    example = example.replace("/srv/app/.venv", sys.prefix).replace("/srv/app", str(project.folder))
+    config = project.write("supervisord.conf", f"[supervisord]\nnodaemon=true\n{example}")
+    supervisor = project.start(sys.executable, "-m", "supervisor.supervisord", "-c", config)
+    try:
+        pids = lambda: {worker.pid for worker in admin.status().workers}  # noqa: E731
+        before = wait_until(lambda: len(found := pids()) == 4 and found)
+        admin.restart()
+        wait_until(lambda: len(pids() - before) == 4)
+        handle = callq.push("jobs.nap", args=["a", 1])
+        project.wait_for_mark("a")
+    finally:
+        supervisor.stop()
+    assert (handle.info().state, admin.status().workers) == ("done", [])
