@@ -1,8 +1,8 @@
-"""The one job that every contender runs: note the time in its own slot of the tally file."""
+"""The jobs. Each notes the time in its own slot of the tally file; in the race, every contender runs `mark`."""
 
 import mmap
 import os
-from time import monotonic
+from time import monotonic, sleep
 
 with open(os.environ["BENCH_TALLY"], "r+b") as file:
     # Mapped, so that a job makes no system call and the harness sees its mark at once.
@@ -11,3 +11,24 @@ with open(os.environ["BENCH_TALLY"], "r+b") as file:
 
 def mark(number):
     times[number] = monotonic()
+
+
+def carry(number, payload):
+    mark(number)
+
+
+def compute(number):
+    sum(n * n for n in range(400_000))
+    mark(number)
+
+
+def wait(number, seconds):
+    sleep(seconds)
+    mark(number)
+
+
+async def wait_async(number, seconds):
+    import asyncio
+
+    await asyncio.sleep(seconds)
+    mark(number)

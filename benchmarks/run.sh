@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Race callq against its peers. Sets up everything but redis-server; see --help for the options.
+# Race callq against its peers or, with "scale", against itself.
+# Sets up everything but redis-server; see --help for the options.
 set -euo pipefail
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -21,4 +22,9 @@ if [[ $wanted != "$(cat "$venv/installed" 2>/dev/null)" ]]; then
     echo "$wanted" >"$venv/installed"
 fi
 
-exec "$venv/bin/python" "$here/race.py" "$@"
+script=race
+if [[ ${1:-} == scale ]]; then
+    script=scale
+    shift
+fi
+exec "$venv/bin/python" "$here/$script.py" "$@"

@@ -1,7 +1,7 @@
 """The docs' examples run, and their tables keep in step with the code.
 
-A block with a title is a file. In a console block, a line that starts with "$ " is run, and the lines after it must each
-be found in its output.
+A block with a title is a file. In a console block, a line that starts with "$ " is run, and the lines after it must
+each be found in its output.
 """
 
 import ast

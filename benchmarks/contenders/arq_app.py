@@ -2,9 +2,9 @@
 
 import os
 
+import job
 from arq import ArqRedis, Worker
 
-import job
 from contenders import aio
 
 redis = ArqRedis.from_url(os.environ["BENCH_URL"])

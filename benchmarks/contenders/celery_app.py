@@ -2,9 +2,8 @@
 
 import os
 
-from celery import Celery
-
 import job
+from celery import Celery
 
 app = Celery(broker=os.environ["BENCH_URL"])
 app.conf.update(

@@ -3,9 +3,8 @@
 import os
 
 import dramatiq
-from dramatiq.brokers.redis import RedisBroker
-
 import job
+from dramatiq.brokers.redis import RedisBroker
 
 dramatiq.set_broker(RedisBroker(url=os.environ["BENCH_URL"], middleware=[]))
 mark = dramatiq.actor(job.mark)

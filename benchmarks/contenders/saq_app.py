@@ -2,9 +2,9 @@
 
 import os
 
+import job
 from saq import Queue, Worker
 
-import job
 from contenders import aio
 
 queue = Queue.from_url(os.environ["BENCH_URL"])

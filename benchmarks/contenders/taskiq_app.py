@@ -2,9 +2,9 @@
 
 import os
 
+import job
 from taskiq_redis import RedisStreamBroker
 
-import job
 from contenders import aio
 
 # From the stream's beginning, or the worker would skip what was pushed before it started.

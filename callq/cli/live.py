@@ -1,7 +1,9 @@
 """A worker's console on a terminal. Whatever comes from a job is put in `Text`, and so is never read as markup."""
 
+import os
 import re
 import sys
+import sysconfig
 import threading
 import time
 from collections import Counter
@@ -68,7 +70,8 @@ class LiveConsole:
             if kind == "stopped":
                 self._stopped = True
                 pieces += self._unfold()
-            if not is_shown(event, self.settings):
+            # The footer shows progress, where there is one.
+            if not is_shown(event, self.settings) or (kind == "progress" and self.running):
                 continue
             if kind == "done" and (self._folding or self._second[kind] > FOLD):
                 self._folded[str(event.get("callback"))] += 1
@@ -166,7 +169,7 @@ class LiveConsole:
         footer += Text(" · ", "dim").join(
             Text.assemble((count, style), (f" {name}", "dim")) for name, count, style in counts
         )
-        for job in [job for job in running if job["seconds"] > 1][:3]:
+        for job in [job for job in running if job["seconds"] > 1 or job["progress"]][:3]:
             footer.append(
                 as_text(f"   {job['callback']} {job['progress'] or durations.show(round(job['seconds']))}"), "cyan"
             )
@@ -193,11 +196,16 @@ def _traceback(stacks: list[Any]) -> Traceback:
             exc_type=as_text(stack.type),
             exc_value="\n  ".join(as_lines(stack.message)),
             is_cause=stack.is_cause,
-            frames=[Frame(as_text(file), line, as_text(name)) for file, line, name in stack.frames],
+            frames=[
+                Frame(as_text(file.removeprefix(os.getcwd() + os.sep)), line, as_text(name))
+                for file, line, name in stack.frames
+            ],
         )
         for stack in stacks
     ]
-    return Traceback(Trace(drawn), extra_lines=1, width=96)
+    # A frame in a library gets a line, and no source.
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib")]
+    return Traceback(Trace(drawn), extra_lines=1, width=96, suppress=libraries)
 
 
 def _job_output(text: str) -> str:

@@ -68,9 +68,8 @@ _GROUP_OF = {entry[0]: group for group, entries in FLAGS.items() for entry in en
 
 class Grouped(click.Command):
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
-        for group, options in groupby(
-            self.get_params(context), lambda option: _GROUP_OF.get(option.name or "", "Options")
-        ):
+        flags = [param for param in self.get_params(context) if isinstance(param, click.Option)]
+        for group, options in groupby(flags, lambda option: _GROUP_OF.get(option.name or "", "Options")):
             if records := [record for option in options if (record := option.get_help_record(context))]:
                 with formatter.section(group):
                     formatter.write_dl(records)
