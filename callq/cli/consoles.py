@@ -40,7 +40,7 @@ class PlainConsole:
         self._mid_line = False
 
     def show(self, found: list[Event]) -> None:
-        for _, run in groupby(found, lambda event: (event.get("event"), event.get("stream"))):
+        for _, run in groupby(found, lambda event: event.get("stream") or event.get("event")):
             alike = list(run)
             if is_shown(alike[0], self.settings):
                 stream, text = self.render(alike)

@@ -18,7 +18,6 @@ SHORT_ID = 8
 # These are never hidden by --quiet.
 TROUBLE = frozenset({"retrying", "failed", "refused", "lost", "recovered", "warning", "outage", "reconnected"})
 
-_PLAIN = {"event", "time", "id", "callback", "queue", "try", "duration"}
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _brief = Repr()
 _brief.maxstring = _brief.maxother = _brief.maxlong = 200
@@ -80,10 +79,10 @@ def _details(task: Task, outcome: Outcome, asked: Settlement, state: str, now: f
 
 def summary(event: Event) -> str:
     """An event as one line of text, without its time."""
-    # The plain success is nearly every event of a busy worker.
-    if event.keys() == _PLAIN and event["event"] == "done" and event["queue"] == "default" and event["duration"] < 0.01:
-        line = f"done      {event['callback']} {event['id'][:SHORT_ID]} {event['duration'] * 1000:.2f}ms"
-        line = f"{line} try {event['try']}"
+    # The plain success, with its seven keys, is nearly every event of a busy worker.
+    if len(event) == 7 and event["event"] == "done" and event["queue"] == "default" and event["duration"] < 0.01:
+        name, short, millis = event["callback"], event["id"][:SHORT_ID], event["duration"] * 1000
+        line = f"done      {name} {short} {millis:.2f}ms try {event['try']}"
         return line if line.isprintable() else as_text(line)
     line = f"{event.get('event')!s:<9}"
     if "id" not in event:

@@ -31,6 +31,9 @@ class Intake:
         self._last, self._left = "", 0
         self._batching = settings.concurrency == 1 and not settings.rest
         self._size = self._claimed = 1
+        self._ceiling: float = settings.batch
+        # Among quick jobs, a turn of several is as fair as a turn of one, and costs the store far less.
+        self._scales_turns = turn is None and not self._queues
         self.ran = 0
         # No claim before `not_before`. An empty store is not asked again before `look_at`, unless it has news.
         self.not_before = 0.0
@@ -50,6 +53,8 @@ class Intake:
         if limit <= 0:
             return None
         slots = min(free, limit)
+        if self._scales_turns:
+            self._shares, self._left = [self._size // 16 or 1], 0
         return Claim(limit, slots, suspects, self._queues, self._shares, self._last, self._left, self._settings.force)
 
     def claim_ahead(self, held: int, now: float) -> Claim | None:
@@ -89,10 +94,12 @@ class Intake:
             streak += share - self._left
         self._last, self._left = queue, -streak % share if share else MAX_JOBS
 
-    def note(self, ran: int, seconds: float, round_trip: float, now: float) -> None:
+    def note(self, ran: int, seconds: float, overran: bool, round_trip: float, now: float) -> None:
         """Count tries that have ended."""
         self.ran += ran
         if self._settings.rest:
             self.not_before = now + self._settings.rest
         elif self._batching:
-            self._size = batch.next_size(self._claimed, seconds / ran, round_trip, self._settings.batch)
+            # On a crowded machine a batch can miss its window though its jobs are quick.
+            self._ceiling = max(self._size // 2, 1) if overran else min(self._ceiling * 1.1 + 1, self._settings.batch)
+            self._size = batch.next_size(self._claimed, seconds / ran, round_trip, int(self._ceiling))

@@ -26,7 +26,7 @@ class Ledger:
         self.with_progress: list[Task] = []
         self.counts: Counter[str] = Counter()
         self._reporter = reporter
-        self._has_blobs = False
+        self._has_blobs = self._overran = False
         self._ran, self._seconds = 0, 0.0
 
     def __bool__(self) -> bool:
@@ -39,6 +39,8 @@ class Ledger:
             if settlement.state != "ready" or task.verdict == "cancel":
                 self._ran += 1
                 self._seconds += outcome.seconds
+            else:
+                self._overran = True
             if outcome.result or outcome.failure or outcome.spent_body:
                 self._has_blobs = True
                 self.reserved += outcome.has_listeners
@@ -46,9 +48,10 @@ class Ledger:
                 self.with_progress.append(task)
         ended.clear()
 
-    def take_runs(self) -> tuple[int, float]:
-        """How many tries have ended since the last call, and the time that they took."""
-        runs, self._ran, self._seconds = (self._ran, self._seconds), 0, 0.0
+    def take_runs(self) -> tuple[int, float, bool]:
+        """How many tries have ended since the last call, the time that they took, and whether any job went back."""
+        runs = self._ran, self._seconds, self._overran
+        self._ran, self._seconds, self._overran = 0, 0.0, False
         return runs
 
     def next_call(self) -> list[Settlement]:

@@ -94,9 +94,9 @@ class Loop:
             self.pool.reload(self.ledger.settings)
 
     def _count_runs(self, now: float) -> None:
-        ran, seconds = self.ledger.take_runs()
+        ran, seconds, overran = self.ledger.take_runs()
         if ran:
-            self.intake.note(ran, seconds, self.link.round_trip, now)
+            self.intake.note(ran, seconds, overran, self.link.round_trip, now)
             self._idle_at = 0
 
     def _should_end(self, now: float) -> bool:

@@ -78,7 +78,9 @@ class Pool:
         return any(runner.start_by < math.inf for runner in self.runners)
 
     def wants_ahead(self) -> bool:
-        return self.ahead is None and len(self.runners) == 1 and self.runners[0].start_by < math.inf
+        if self.ahead is not None or len(self.runners) != 1:
+            return False
+        return self.runners[0].start_by < math.inf and not self.runners[0].outbox
 
     def feed(self, now: float, allowed: bool) -> Sequence[Claimed]:
         """Give the runner the batch that was claimed ahead, once it is free. Returns the jobs if they must go back."""

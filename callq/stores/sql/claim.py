@@ -137,7 +137,7 @@ class Claiming:
         if plain:
             condition, values = by_seq([job.note for job in plain])
             flow.db.execute(
-                "UPDATE {jobs} SET state = 'running', precedence = 0, started = ?, lease = ?, lease_ends = ?, "
+                "{update} {jobs} SET state = 'running', precedence = 0, started = ?, lease = ?, lease_ends = ?, "
                 f"lease_length = ? WHERE {condition}",
                 *(flow.now, self.token, flow.now + self.lease, self.lease, *values),
             )

@@ -46,7 +46,7 @@ def _settle_plain(flow: Flow, lease: str, queue: str, seqs: list[int]) -> int:
     # The lease stays on the row. If some rows were missed, it tells those that were not from another worker's.
     condition, values = by_seq(seqs)
     count: int = flow.db.execute(
-        f"UPDATE {{jobs}} SET state = 'done', tries = tries + 1, since = ?, alarm = {RECENT}, timer = ? "
+        f"{{update}} {{jobs}} SET state = 'done', tries = tries + 1, since = ?, alarm = {RECENT}, timer = ? "
         f"WHERE {condition} AND lease = ? AND extra IS NULL AND alarm IS NULL",
         *(flow.now, flow.now + DEFAULT_KEEP, *values, lease),
     ).rowcount

@@ -121,6 +121,8 @@ class Sqlite(Database):
         "among": "IN (SELECT value FROM json_each(?))",
         # A write transaction holds the whole file.
         "lock": "",
+        # The whole transaction is undone if a statement fails, so the statement needs no journal of its own.
+        "update": "UPDATE OR FAIL",
         "skip_locked": "",
         "now": "CAST(ROUND((julianday('now') - 2440587.5) * 86400000) AS INTEGER)",
         # A column takes any type, and a body that someone edited by hand is likely to be text.

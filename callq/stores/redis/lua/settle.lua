@@ -26,6 +26,7 @@ local function settle(job, outcome)
   if not job or job.lease ~= outcome.lease then
     return overrule(outcome.id, 'refused')
   end
+  local stays_plain = not job.at and outcome.state == 'ready' and not outcome.lost
   edit(job)
   job.tries = job.tries + (outcome.used_try and 1 or 0)
   job.lost = job.lost + (outcome.lost and 1 or 0)
@@ -48,6 +49,9 @@ local function settle(job, outcome)
     finish(job, outcome.state)
   elseif give_back(job, outcome.state == 'scheduled' and now + outcome.delay + math.min(outcome.delay, 1) or nil) then
     overrule(job.id, 'cancelled')
+  elseif stays_plain then
+    job.at = false
+    later(removals, 'HDEL', 'states', job.id)
   end
 end
 
