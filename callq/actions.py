@@ -6,10 +6,17 @@ from typing import Any, TypeVar
 from callq import api, callables, drafts, hooks
 from callq.errors import HookError
 from callq.hooks import DEFAULT_PRIORITY, Callback
+from callq.job import current_job
 from callq.settings import Settings
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+
+_OF_A_PUSH = (
+    "all",
+    *(f"callq/{name}" for name in ("job", "before_push", "send", "after_push", "push_exception", "connection")),
+)
+_MARK = "callq_hook"
 
 
 def do_action(name: str, *args: Any) -> None:
@@ -35,9 +42,11 @@ def add_action(
     """Run `callback` on the hook. With `background` (True, or a dict of job keys), push it as a job instead."""
     if background is False or background is None:
         return hooks.add_filter(name, callback, priority, accepted_args)
-    if name in ("all", "callq/before_push", "callq/after_push", "callq/push_exception"):
+    if name in _OF_A_PUSH:
         raise HookError(f'"{name}" cannot run in the background: each push would fire it again, without end.')
     keys = dict(background) if isinstance(background, Mapping) else {}
+    if is_own := name in hooks.OWN:
+        keys[_MARK] = name
     # A mistake shows here, where it was made, and not at the first do_action.
     drafts.draft({**keys, "callback": callback if isinstance(callback, str) else name + ".callback"}, Settings())
     late = accepted_args is None and (isinstance(callback, str | type) or not callable(callback))
@@ -45,6 +54,9 @@ def add_action(
         accepted_args = callables.arity(callback)
 
     def push(*args: Any) -> None:
+        # A job that one of callq's hooks pushed would fire that hook in turn.
+        if is_own and _MARK in current_job(()):
+            return
         api.push({**keys, "callback": callback, "args": drafts.HookArgs(args) if late else list(args)})
 
     hooks.register(hooks.Hook(name, priority, callback, push, accepted_args))

@@ -36,7 +36,7 @@ def describe(callback: Any) -> tuple[str, bool]:
 @lru_cache(maxsize=1024)
 def _checked(path: str) -> str:
     parts = path.replace(":", ".", 1).split(".")
-    if len(parts) < 2 or not all(parts) or len(path) > 1000:
+    if len(parts) < 2 or not all(parts) or len(path) > 1000 or path != path.strip() or path.endswith("()"):
         raise ValueError(f'must be a dotted path such as "module.function", not {brief(path)}')
     if parts[0] == "__main__":
         raise ValueError("names __main__, which a worker cannot import. Pass the function itself")

@@ -3,6 +3,7 @@
 import ast
 import codecs
 import os
+import re
 import sys
 from contextlib import suppress
 from importlib.machinery import PathFinder
@@ -76,6 +77,7 @@ def list_plugins(settings: Settings) -> list[Plugin]:
 def set_active(name: str, active: bool, settings: Settings) -> tuple[str, bool]:
     """Edit the settings file, keeping its comments. Returns its path, and whether it changed."""
     import tomlkit
+    from tomlkit.items import InlineTable
 
     if settings.sources.get("plugins") == "CALLQ_PLUGINS":
         raise SettingsError("CALLQ_PLUGINS is set, and wins over the settings file. Change or unset it instead.")
@@ -85,24 +87,33 @@ def set_active(name: str, active: bool, settings: Settings) -> tuple[str, bool]:
     original = b""
     with suppress(FileNotFoundError), open(path, "rb") as file:
         original = file.read()
-    document = table = tomlkit.parse(original.decode("utf-8-sig").replace("\r\n", "\n"))
+    source = re.sub("\r\n?", "\n", original.decode("utf-8-sig"))
+    document = table = tomlkit.parse(source)
     if os.path.basename(path) == "pyproject.toml":
-        table = document.setdefault("tool", tomlkit.table(is_super_table=True)).setdefault("callq", tomlkit.table())
+        tool = document.setdefault("tool", tomlkit.table(is_super_table=True))
+        table = tool.setdefault("callq", tomlkit.inline_table() if isinstance(tool, InlineTable) else tomlkit.table())
     listed = table.get("plugins", [])
     if not isinstance(listed, list):
         listed = list(CHECKS["plugins"](str(listed)))
-    if active == (name in listed):
+    module = plugins.locate(name, settings.root)
+    entries = [entry for entry in listed if plugins.locate(str(entry), settings.root) == module]
+    if active == bool(entries):
         known = [*listed, *plugins.in_folder(settings.root), *plugins.installed()]
         if name not in known and not _file_of(name, settings.root):
             raise PluginError(f'There is no plugin "{name}". {suggestion(name, known)}')
         return path, False
-    listed.append(name) if active else listed.remove(name)
-    if table.get("plugins") is not listed:
-        table["plugins"] = listed
-    text = tomlkit.dumps(document).replace("\n", "\r\n" if b"\r\n" in original else "\n")
-    try:
-        with open(path, "wb") as file:
-            file.write(text.encode("utf-8-sig" if original.startswith(codecs.BOM_UTF8) else "utf-8"))
-    except OSError as error:
-        raise SettingsError(f"{path}: cannot be written: {error.strerror}.") from None
+    for entry in entries:
+        listed.remove(entry)
+    if active:
+        listed.append(name)
+    if table is document and "plugins" not in table:
+        # At the top, where it cannot come between a table and its comment.
+        text = tomlkit.dumps({"plugins": listed}) + source
+    else:
+        if table.get("plugins") is not listed:
+            table["plugins"] = listed
+        text = tomlkit.dumps(document)
+    text = text.replace("\n", "\r\n" if b"\r\n" in original else "\n")
+    with open(path, "wb") as file:
+        file.write(text.encode("utf-8-sig" if original.startswith(codecs.BOM_UTF8) else "utf-8"))
     return path, True

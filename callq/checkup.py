@@ -45,7 +45,7 @@ def _is_alive(pid: int) -> bool:
 def health(name: str | None = None, *, client: Client | None = None) -> Finding:
     """Whether this machine has workers (of that name), and each is looping and in touch with its store."""
     try:
-        workers = admin.status(client=client).workers
+        workers = admin.status(with_silent=True, client=client).workers
     except StoreError as error:
         return Finding("health", "problem", str(error))
     here = [
@@ -57,6 +57,9 @@ def health(name: str | None = None, *, client: Client | None = None) -> Finding:
         return Finding("health", "problem", "No worker on this machine is in touch with the store.")
     if silent := [each for each in here if each.silence > LONGEST_SILENCE]:
         message = f"The worker {silent[0].name} has not been in touch for {durations.show(silent[0].silence)}."
+        return Finding("health", "problem", message)
+    if idle := [each for each in here if each.unstaffed > LONGEST_SILENCE]:
+        message = f"The worker {idle[0].name} has had no runner ready for {durations.show(idle[0].unstaffed)}."
         return Finding("health", "problem", message)
     return Finding("health", "ok", f"In touch with the store: {', '.join(each.name for each in here)}.")
 

@@ -1,16 +1,16 @@
 """A client: one set of settings, and its store."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, ClassVar, Self, Unpack
 
 from callq import bodies, info, options, plugins, sources
 from callq.errors import InvalidJob
 from callq.handle import Handle, not_found, raise_unless_done
 from callq.info import JobInfo
 from callq.options import Options
-from callq.pushing import Push, Write, plain_write
+from callq.pushing import Push, plain_write
 from callq.settings import Settings
-from callq.stores.contract import MAX_JOBS, Part, Record
+from callq.stores.contract import MAX_JOBS, Part, Record, Write
 from callq.stores.link import Link
 
 
@@ -19,6 +19,9 @@ class Client:
 
     A client may be shared between threads, and used on both sides of a fork.
     """
+
+    # While a test's queue is open, every client uses its store.
+    diverted: ClassVar[Link | None] = None
 
     def __init__(self, url: str | None = None, **settings: Any) -> None:
         self._attach(sources.resolve(sources.process.pinned, sources.layer({"url": url, **settings}, "Client()")))
@@ -31,7 +34,11 @@ class Client:
 
     def _attach(self, settings: Settings) -> None:
         self.settings = settings
-        self.link = Link(settings)
+        self._link = Link(settings)
+
+    @property
+    def link(self) -> Link:
+        return Client.diverted or self._link
 
     def push(self, job: Any, **options: Unpack[Options]) -> Handle:
         """Store a job: a dict, a dotted path, a callable or a job object."""
@@ -51,11 +58,11 @@ class Client:
 
     def get(self, job_id: str) -> Handle:
         """The handle of a job. The store is not asked until the handle is used."""
-        return Handle(self, job_id)
+        return Handle(self, str(job_id))
 
     def close(self) -> None:
         """Close idle connections. The client stays usable."""
-        self.link.close()
+        self._link.close()
 
     def __enter__(self) -> Self:
         return self
@@ -71,9 +78,14 @@ class Client:
     def send(self, jobs: Iterable[Any], keywords: Mapping[str, Any], write: Write = plain_write) -> list[Handle]:
         if self.settings.plugins:
             plugins.load(self.settings)
+        if keywords and keywords.get("connection") is not None:
+            from callq import transactions
+
+            write = transactions.writer(self.link.address, keywords["connection"])
         return Push(self, jobs, keywords, write).send()
 
     def records(self, ids: Sequence[str], parts: Sequence[Part]) -> dict[str, Record]:
+        self.link.need("looking jobs up by id, which results, info and cancelling need")
         plugins.load(self.settings)
         wanted = [job_id for job_id in ids if options.is_id(job_id)]
         found: dict[str, Record] = {}

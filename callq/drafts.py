@@ -56,7 +56,7 @@ def as_dict(job: Any, keywords: Mapping[str, Any]) -> dict[Any, Any]:
     for name in keywords.keys() - options.KEYWORDS:
         advice = suggestion(options.SYNONYMS.get(name, name), options.KEYWORDS)
         raise InvalidJob(f'push() has no option "{name}". {advice} Metadata goes in the job\'s dict, or in meta=.')
-    merged = spec | {name: value for name, value in keywords.items() if value is not None}
+    merged = spec | {name: value for name, value in keywords.items() if value is not None and name in options.KEYS}
     if isinstance(spec.get("meta"), Mapping) and isinstance(keywords.get("meta"), Mapping):
         merged["meta"] = {**spec["meta"], **keywords["meta"]}
     return merged

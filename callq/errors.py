@@ -36,6 +36,10 @@ class StoreUnavailable(StoreError):
     """The store could not be reached in time."""
 
 
+class LoginRefused(StoreError):
+    """The store did not accept the user name or the password."""
+
+
 class FormatError(StoreError):
     """The store holds data from a newer callq."""
 

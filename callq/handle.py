@@ -1,5 +1,6 @@
 """A pushed job, by its id."""
 
+import math
 import time
 from collections.abc import Generator, Iterator
 from contextlib import suppress
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from callq import bodies, codec, durations, info, signing
 from callq.durations import Duration
-from callq.errors import JobCancelled, JobFailed, JobNotFound, JobStateError, ResultTimeout
+from callq.errors import InvalidJob, JobCancelled, JobFailed, JobNotFound, JobStateError, ResultTimeout
 from callq.hooks import Unawaited
 from callq.info import JobInfo
 from callq.stores.contract import Change, Part, Record
@@ -27,11 +28,15 @@ def refusal(change: Change, job_id: str, reply: str) -> str:
     """A store's reply to a change that it did not make, in words."""
     if reply == "missing":
         return str(not_found(job_id))
+    if reply == "needed":
+        return f"Job {job_id} was kept, as other jobs depend on it. Deleting it by id would cancel them."
     if reply == "parent":
         return f"Job {job_id} depends on a job that is cancelled or gone. Retry that one first."
     if reply.startswith("twin:"):
         return f"Job {job_id} was not retried: its twin {reply[5:]} holds its unique key, and will do the work."
-    advice = {"retry": " Only failed and cancelled jobs can be.", "delete": " Cancel it first."}.get(change, "")
+    advice = " Only failed and cancelled jobs can be." * (change == "retry") or " Cancel it first." * (
+        reply == "running"
+    )
     return f"Job {job_id} is {reply}, so it cannot be {_PAST[change]}.{advice}"
 
 
@@ -77,7 +82,16 @@ class Handle(Unawaited):
 
     def result(self, timeout: Duration | None = None) -> Any:
         """Wait for the job to end, and return what it returned."""
-        patience = float("inf") if timeout is None else durations.seconds(timeout)
+        try:
+            patience = (
+                math.inf
+                if timeout is None
+                else max(timeout, 0)
+                if isinstance(timeout, int | float)
+                else durations.seconds(timeout)
+            )
+        except ValueError as error:
+            raise InvalidJob(f"The timeout {error}.") from None
         give_up = time.monotonic() + patience
         for pause in _pauses():
             if (record := self._record("result", "errors")).state in ENDED:
@@ -111,6 +125,10 @@ class Handle(Unawaited):
             return Handle(self._client, reply[5:], duplicate=True)
         if reply != "ok":
             raise JobStateError(refusal("retry", self.id, reply))
+        if self._client.link.address.scheme == "sync":
+            from callq import sync
+
+            sync.run(self._client, [])
         return self
 
     def _change(self, change: Change) -> str:
@@ -125,6 +143,11 @@ class Handle(Unawaited):
 
     def __hash__(self) -> int:
         return hash(self.id)
+
+    def __copy__(self, _: object = None) -> "Handle":
+        return Handle(self._client, self.id, self.duplicate)
+
+    __deepcopy__ = __copy__
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The client stays behind: it holds passwords.

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Generator, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -168,8 +168,8 @@ def steps(name: str, *args: Any, filtering: bool = False, logged: bool = False, 
             for hook in _in_order(source):
                 try:
                     value = hook.call(*(args if source == name else (name, *args))[: hook.accepted_args])
-                    if awaiting and must_await(value):
-                        value = yield value
+                    if must_await(value):
+                        value = (yield value) if awaiting else _refuse_coroutine(value, name)
                 except (Exception, SystemExit):
                     if not logged:
                         raise
@@ -180,6 +180,16 @@ def steps(name: str, *args: Any, filtering: bool = False, logged: bool = False, 
         return args[0] if filtering else None
     finally:
         _running.reset(token)
+
+
+def _refuse_coroutine(value: object, name: str) -> object:
+    if isinstance(value, Coroutine):
+        value.close()
+        raise HookError(
+            f'A callback on "{name}" is async, and only the hooks of a runner are awaited. '
+            "Make it a plain function, or add it with background=True."
+        )
+    return value
 
 
 def log_error(name: str) -> None:

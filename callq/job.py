@@ -96,6 +96,10 @@ class Job(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._keys())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The host stays behind: it holds passwords.
+        return Job, (self.id, self.queue, self.callback, self.args, self.kwargs, self.meta, self._options, self.tries)
+
     def __repr__(self) -> str:
         return f"<Job {self.id} {self.callback!r}>"
 

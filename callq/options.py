@@ -41,6 +41,8 @@ class Options(TypedDict, total=False):
     throttle: Throttle | None
     depends_on: Any
     meta: Mapping[str, Any] | None
+    # No key of the job: the application's connection or session, in whose transaction the job is stored.
+    connection: Any
 
 
 def whole(value: object, least: int = 0, most: int = 2**31 - 1) -> int:
@@ -126,7 +128,7 @@ CHECKS: dict[str, Callable[[Any], Any]] = {
     "depends_on": _depends_on,
 }
 KEYWORDS = frozenset(Options.__annotations__)
-KEYS = KEYWORDS | {"callback"}
+KEYS = KEYWORDS - {"connection"} | {"callback"}
 
 # What other queues call these keys.
 SYNONYMS = {

@@ -28,6 +28,10 @@ def _pickler() -> Any:
             # cloudpickle would quietly copy a readable file into memory.
             if isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO):
                 raise OpenFile
+            if getattr(type(value), "holds_secrets", False):
+                raise TypeError("it holds a Client, with its passwords; in a job, use callq.push")
+            if type(value) is memoryview:
+                raise TypeError("a memoryview would come back as bytes")
             self.has_code |= isinstance(value, CodeType)
             return super().reducer_override(value)
 

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from importlib import import_module
+from importlib.util import find_spec
 
 from callq import callables, hooks
 from callq.errors import PluginError
@@ -35,7 +36,7 @@ def installed() -> dict[str, str]:
     """The plugins that packages offer: each name, with its module."""
     from importlib.metadata import entry_points
 
-    return {point.name: point.value for point in entry_points(group=GROUP)}
+    return {point.name: point.module + f":{point.attr}" * bool(point.attr) for point in entry_points(group=GROUP)}
 
 
 def locate(name: str, root: str) -> str:
@@ -43,7 +44,8 @@ def locate(name: str, root: str) -> str:
     if name in in_folder(root):
         return f"{FOLDER}.{name}"
     # Reading every package's metadata is slow, and a dotted path has no need of it.
-    return name if "." in name else installed().get(name, name)
+    top, dotted, _ = name.partition(".")
+    return name if top and dotted and (top in sys.modules or find_spec(top)) else installed().get(name, name)
 
 
 def load(settings: Settings) -> None:
@@ -68,6 +70,11 @@ def _load(name: str, root: str) -> None:
     before = dict(hooks.registry)
     _loading.add(name)
     try:
+        if name in in_folder(root):
+            # Another package of that name, such as one among the tests, may come first on the path.
+            folders, folder = import_module(FOLDER).__path__, os.path.join(root, FOLDER)
+            if folder not in folders:
+                folders.append(folder)
         callables.resolve(target)[1]() if ":" in target else import_module(target)
     except (Exception, SystemExit) as error:
         hooks.registry.clear()

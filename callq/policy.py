@@ -38,7 +38,7 @@ def settle(job: Claimed, outcome: Outcome, limits: Limits, settings: Settings) -
         delay = backoff(job, limits, settings) if outcome.delay is None else outcome.delay
         return Settlement(job, "scheduled", delay=millis(delay))
     if outcome.failure is None:
-        return Settlement(job, "ready", lost=kind == "lost")
+        return Settlement(job, "ready", lost=kind == "lost", began=kind == "lost" or outcome.seconds > 0)
     error = json.encode(structs.replace(outcome.failure, try_number=job.tries + 1, stacks=[]))
     if kind == "fail" or 0 < max_tries(limits, settings) <= job.tries + 1:
         return Settlement(job, "failed", outcome.failure.kind != "lost", error=error)

@@ -9,14 +9,12 @@ from callq import drafts, hooks
 from callq.drafts import Draft
 from callq.errors import InvalidJob, StoreError
 from callq.handle import Handle
-from callq.stores.contract import NewJob, in_calls
+from callq.stores import kinds
+from callq.stores.contract import NewJob, Write, in_calls
 from callq.stores.refusals import unknown_parent
 
 if TYPE_CHECKING:
     from callq.client import Client
-
-# Stores jobs, given a store and a token, and replies as `Broker.push` does.
-Write = Callable[[Any, str, Sequence[NewJob]], dict[int, str]]
 
 
 def plain_write(store: Any, token: str, jobs: Sequence[NewJob]) -> dict[int, str]:
@@ -40,11 +38,17 @@ class Push:
         self._write = write
         self._drafts: list[Draft] = []
         settings, filtered = client.settings, hooks.heard("callq/job")
+        kind = client.link.address.kind
+        limited = None if kind.is_store else client.link.open()
         for job in jobs:
             spec = job
             try:
                 spec = drafts.as_dict(job, keywords)
-                self._drafts.append(drafts.draft(_filter(spec) if filtered else spec, settings))
+                draft = drafts.draft(_filter(spec) if filtered else spec, settings)
+                if limited:
+                    kinds.check(kind, settings.namespace, draft.callback, draft)
+                    limited.check(draft)
+                self._drafts.append(draft)
             except Exception as error:
                 hooks.fire("callq/push_exception", error, spec, logged=True)
                 if self._drafts and isinstance(error, InvalidJob):
@@ -84,8 +88,8 @@ class Push:
         if client.link.address.scheme == "sync":
             from callq import sync
 
-            for index in indexes:
-                sync.run(client, every[index], partial(self._call, [index]), partial(self._stored, [index]))
+            steps = [(every[index], partial(self._call, [index]), partial(self._stored, [index])) for index in indexes]
+            sync.run(client, steps)
             return
         calls = [indexes] if len(indexes) == 1 else list(in_calls(indexes, lambda index: len(every[index].body)))
         if len(calls) > 1:
@@ -133,12 +137,15 @@ class Push:
         )
 
     def _stored(self, indexes: Sequence[int]) -> None:
-        if not hooks.heard("callq/after_push"):
+        observer = self._client.link.observer
+        if not observer and not hooks.heard("callq/after_push"):
             hooks.announce("callq/after_push", len(indexes))
             return
         for index in indexes:
             draft, handle = self._drafts[index], self.handles[index]
             if not handle.duplicate or (draft.rules and draft.rules.debounce):
+                if observer:
+                    observer(draft)
                 hooks.fire("callq/after_push", draft.view(), logged=True)
 
 

@@ -13,6 +13,7 @@ from callq.options import Options
 from callq.settings import Settings
 from callq.stores.contract import Cursor, NewJob
 from callq.timetables import Timetable
+from callq.tries import ENDED
 
 # A slot that is fired later than this, in milliseconds, counts as missed.
 ON_TIME = 60_000
@@ -150,6 +151,8 @@ class Scheduler:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.schedules = every_schedule(client.settings)
+        if self.schedules:
+            client.link.need("schedules")
         # Seconds until the next slot, and each schedule that could not be pushed, as of the last `fire_due`.
         self.next_in = float("inf")
         self.errors: dict[str, Exception] = {}
@@ -177,6 +180,12 @@ class Scheduler:
         if old is None or (old.pattern != pattern_of(timetable) and each.name not in self._met):
             cursor, runs = Cursor(pattern_of(timetable), now), 0
         elif slots := timetable.latest(old.slot, now, max(each.catch_up, 1)):
+            if each.catch_up > 1 and not each.overlap:
+                # Missed runs are made up one after another.
+                last = self.client.records([old.job], ()).get(old.job)
+                slots, self.next_in = slots[:1], min(self.next_in, 1)
+                if last and last.state not in ENDED:
+                    return []
             cursor, runs = Cursor(old.pattern, slots[-1]), len(slots) if each.catch_up else now - slots[-1] <= ON_TIME
         else:
             self._met.add(each.name)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from reprlib import repr as brief
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Struct, json
 
@@ -33,7 +33,7 @@ def _flag(value: object) -> bool:
 
 def _items(value: object, separator: str = ",") -> list[Any]:
     """A list, or text that spells one: as JSON, or with separators."""
-    if isinstance(value, str) and value.lstrip().startswith('["'):
+    if isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value):
         return json.decode(value, type=list[Any])
     if isinstance(value, str) and separator:
         return [item.strip() for item in value.split(separator) if item.strip()]
@@ -138,6 +138,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     jobs: Annotated[dict[str, dict[str, Any]], _job_defaults] = {}
     schedules: Annotated[dict[str, dict[str, Any]], _tables] = {}
     plugin: Annotated[dict[str, dict[str, Any]], _tables] = {}
+    web_token: Annotated[str, _text] = ""
+    trigger_token: Annotated[str, _text] = ""
 
     queues: Annotated[tuple[tuple[str, int], ...], _queues] = ()
     name: Annotated[str, options.queue] = ""
@@ -164,6 +166,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     # These two are found, not set.
     root: str = ""
     sources: dict[str, str] = {}
+
+    holds_secrets: ClassVar[bool] = True
 
     def __repr__(self) -> str:
         return f"<Settings of {self.root!r}>"

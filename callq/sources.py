@@ -87,7 +87,7 @@ def _read(path: str) -> dict[str, Any]:
     except OSError as error:
         raise SettingsError(f"{path}: cannot be read: {error.strerror}.") from None
     if os.path.basename(path) == "pyproject.toml":
-        document = document.get("tool", {}).get("callq", {})
+        document = tool.get("callq", {}) if isinstance(tool := document.get("tool", {}), dict) else tool
         if not isinstance(document, dict):
             raise SettingsError(f"{path}: tool.callq must be a table, written [tool.callq].")
     return document

@@ -1,7 +1,7 @@
 """Run jobs in the calling thread: for `sync://`, and for tests. They pass through a real store, held in memory."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ from callq.durations import LONGEST, millis
 from callq.execute import Try
 from callq.job import Progress
 from callq.stores.contract import Claim, Exchange, Reply, Rules
-from callq.tries import Claimed
+from callq.tries import Claimed, Failure, Outcome
 
 if TYPE_CHECKING:
     from callq.client import Client
@@ -37,14 +37,13 @@ def run_claimed(client: "Client", job: Claimed, once: bool = False) -> BaseExcep
     limits = bodies.header(job.body).options
     with closing(Driver()) as driver:
         outcome = driver.run(attempt.run())
+        if once and outcome.kind == "retry":
+            outcome = Outcome("fail", failure=Failure("exception", "Retry: sync:// runs only one try"))
         settlement = policy.settle(
             job, outcome, structs.replace(limits, max_tries=1) if once else limits, client.settings
         )
         if reports:
             exchange(client, renew=[job], progress={job.id: json.encode(reports[-1]).decode()})
-        if once and settlement.state == "scheduled":
-            # Nothing would ever come back for it.
-            settlement.delay = _LEASE
         stored = not exchange(client, settle=[settlement]).overruled
         if stored and outcome.failure:
             delay = settlement.delay / 1000 if settlement.state == "scheduled" else None
@@ -52,20 +51,26 @@ def run_claimed(client: "Client", job: Claimed, once: bool = False) -> BaseExcep
     return attempt.error
 
 
-def run(client: "Client", draft: Draft, store: Callable[[], None], stored: Callable[[], None]) -> None:
-    """Run one try now, whatever would make it wait, and raise what it raises."""
-    if rules := draft.rules:
-        draft.rules = Rules(keep=rules.keep, unique=None if rules.debounce else rules.unique, parents=rules.parents)
-    with _claiming:
-        store()
-        jobs = exchange(client, claim=Claim(), upkeep=True).jobs
-    stored()
-    first_error = None
-    while jobs:
-        error = run_claimed(client, jobs[0], once=True)
-        first_error = first_error or error
-        # The job may have pushed others that depend on it.
+def run(client: "Client", pushes: Sequence[tuple[Draft, Callable[[], None], Callable[[], None]]]) -> None:
+    """Store each job and run one try of it now, whatever would make it wait. Then raise the first error.
+
+    With each job come the call that stores it and the one that follows that.
+    """
+    errors = []
+    for draft, store, stored in pushes:
+        if rules := draft.rules:
+            draft.rules = Rules(keep=rules.keep, unique=None if rules.debounce else rules.unique, parents=rules.parents)
+        with _claiming:
+            store()
+            jobs = exchange(client, claim=Claim(), upkeep=True).jobs
+        stored()
+        errors += [run_claimed(client, job, once=True) for job in jobs]
+    # Those that were retried by hand, or that depended on the ones above.
+    while True:
         with _claiming:
             jobs = exchange(client, claim=Claim()).jobs
-    if first_error:
-        raise first_error
+        if not jobs:
+            break
+        errors.append(run_claimed(client, jobs[0], once=True))
+    for error in filter(None, errors):
+        raise error

@@ -1,13 +1,16 @@
 """A private queue for tests. With pytest, ask for the `callq_queue` fixture."""
 
 import os
-from typing import Self
+from contextlib import ExitStack
+from typing import Any, Self
 
 from callq import api, bodies, codec, durations, hooks, plugins, schedules, sources, sync
+from callq.client import Client
 from callq.durations import Duration
 from callq.errors import Retry
 from callq.job import Job
-from callq.stores.contract import Claim
+from callq.stores.contract import Claim, NewJob
+from callq.stores.link import Link
 
 
 class Queue:
@@ -17,42 +20,31 @@ class Queue:
         self._pushed: dict[str, Job] = {}
 
     def __enter__(self) -> Self:
-        process = sources.process
-        self._layers = process.configured, process.pinned
         private = {"url": f"sqlite:///:memory:{os.urandom(8).hex()}", "namespace": "callq"}
-        process.pinned = sources.layer(private, "callq.testing")
-        api.default_client.cache_clear()
-        self._client = api.default_client()
-        # The store lives only as long as something holds it, and configure() replaces the default client.
-        self._client.link.open()
-        try:
-            plugins.load(self._client.settings)
-        except BaseException:
-            self._restore_settings()
-            raise
-        self._saved = [
-            (table, table.copy()) for table in (hooks.registry, hooks.counts, plugins.active, schedules.declared)
-        ]
-        hooks.counts.clear()
-        hooks.register(hooks.Hook("callq/after_push", float("-inf"), self._note, self._note, 1))
+        with ExitStack() as undo:
+            undo.callback(api.default_client.cache_clear)
+            for owner, name in (sources.process, "configured"), (sources.process, "pinned"), (Client, "diverted"):
+                undo.callback(setattr, owner, name, getattr(owner, name))
+            sources.process.pinned = sources.layer(private, "callq.testing")
+            api.default_client.cache_clear()
+            Client.diverted = Link(api.default_client().settings)
+            Client.diverted.observer = self._note
+            api.loaded()
+            tables: list[dict[Any, Any]] = [hooks.registry, hooks.counts, plugins.active, schedules.declared]
+            for table in tables:
+                undo.callback(table.update, dict(table))
+                undo.callback(table.clear)
+            hooks.counts.clear()
+            self._undo = undo.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for table, saved in self._saved:
-            table.clear()
-            table.update(saved)  # type: ignore[arg-type]
-        self._restore_settings()
-        del self._client
+        self._undo.close()
 
-    def _restore_settings(self) -> None:
-        sources.process.configured, sources.process.pinned = self._layers
-        api.default_client.cache_clear()
-
-    def _note(self, job: Job) -> None:
-        # Read back from the store, so that a test sees what a worker would.
-        if record := self._client.records([job.id], ["body"]).get(job.id):
-            body = bodies.parse(record.body)
-            self._pushed[job.id] = Job(job.id, job.queue, body.callback, *bodies.restore(body, codec.Decoder()))
+    def _note(self, job: NewJob) -> None:
+        # Decoded again, so that a test sees what a worker would.
+        body = bodies.parse(job.body)
+        self._pushed[job.id] = Job(job.id, job.queue, body.callback, *bodies.restore(body, codec.Decoder()))
 
     @property
     def jobs(self) -> list[Job]:

@@ -38,4 +38,9 @@ def describe(error: BaseException) -> Failure:
             link, cause = None if link.__suppress_context__ else link.__context__, cause.__context__
     summary = f"{stacks[0].type}: {stacks[0].message}".removesuffix(": ")
     text = storable("".join(trace.format()).rstrip(), 32_000)
+    if isinstance(error, BaseExceptionGroup) or hasattr(error, "__notes__"):
+        # Only the text has all of it.
+        stacks = []
+    if isinstance(error, BaseExceptionGroup):
+        summary += f", first: {describe(error.exceptions[0]).summary}"
     return Failure("exception", summary, text, time=time.time(), stacks=stacks)

@@ -74,6 +74,8 @@ class Settlement(Struct, gc=False):
     state: State
     used_try: bool = False
     lost: bool = False
+    # False only if it goes back without having started, and so may still expire.
+    began: bool = True
     delay: int = 0
     result: bytes | None = None
     error: bytes | None = None

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from callq import api, callables, hooks, options, plugins, schedules, sources
 
-from support import servers
+from support import databases, redis_forms, servers
 from support.project import Project
 
 settings.register_profile(
@@ -38,10 +38,24 @@ def project(tmp_path, monkeypatch):
             del sys.modules[name]
 
 
-@pytest.fixture(scope="session")
-def redis_server():
-    with servers.Redis() as server:
-        yield server
+def server_fixture(name, make):
+    @pytest.fixture(scope="session", name=f"{name}_server")
+    def server():
+        with make() as running:
+            yield running
+
+    return server
+
+
+redis = server_fixture("redis", servers.Redis)
+postgres = server_fixture("postgres", databases.Postgres)
+mysql = server_fixture("mysql", databases.Mariadb)
+valkey = server_fixture("valkey", redis_forms.valkey)
+sentinel = server_fixture("sentinel", redis_forms.Sentinels)
+cluster = server_fixture("cluster", redis_forms.Cluster)
+tls = server_fixture("tls", redis_forms.Tls)
+acl = server_fixture("acl", redis_forms.Acl)
+unix = server_fixture("unix", redis_forms.Unix)
 
 
 @pytest.fixture

@@ -10,11 +10,13 @@ import re
 import subprocess
 import sys
 import tomllib
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 from callq import hooks, options, settings
+from callq.stores import kinds
 
 from support.project import REPOSITORY
 
@@ -57,3 +59,16 @@ def test_every_key_setting_and_hook_is_documented():
     reference = set(re.findall(r"`(\w+)`", (DOCS / "reference.md").read_text()))
     assert (options.KEYS | settings.CHECKS.keys()) - reference == set()
     assert set(re.findall(r"(?m)^\| `(callq/\w+)\(", (DOCS / "hooks.md").read_text())) == hooks.OWN
+
+
+def test_the_table_of_stores_says_what_the_code_does():
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in (DOCS / "stores.md").read_text().splitlines()]
+    yes = {True: "yes", False: "no"}
+    for kind in kinds.KINDS:
+        (row,) = [row for row in rows if row[:1] == [kind.title]]
+        size = f"{kind.max_size:,} B" if kind.max_size else "`max_job_size`"
+        assert row[1:5] == [yes[kind.is_store], yes[kind.in_transactions], yes[len(kind.priorities) > 1], size]
+        # The conformance suite holds every Store to these two.
+        assert not kind.is_store or (row[5], row[7]) == ("FIFO", "yes")
+        poll = getattr(import_module(f"callq.stores.{kind.module}"), "POLL", None)
+        assert not kind.is_store or row[8] == (f"within {poll * 1000:.0f} ms" if poll else "at once")

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from typing import Any, NoReturn, TypeVar
 
 import click
@@ -13,7 +13,7 @@ from msgspec import json, structs
 
 from callq import api, settings, sources
 from callq.client import Client
-from callq.errors import CallqError, InvalidJob, PluginError, SettingsError, Unsupported, WorkerError
+from callq.errors import CallqError, InvalidJob, LoginRefused, PluginError, SettingsError, Unsupported, WorkerError
 from callq.worker.events import as_lines, as_text
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,10 +22,12 @@ FAILED = 1
 # Starting again cannot help, so scripts/loop.sh stops on it.
 MISUSED = 2
 
+_PASSWORD = re.compile("(?<=://)[^ ]*(?=@)|(?<=password=)[^ &]*")
+
 
 def complain(message: str, label: str = "Error") -> None:
     # click repeats a misplaced argument, which may be a URL.
-    click.echo(f"{label}: {re.sub(r'://[^ ]*@', '://***@', as_text(message))}", err=True)
+    click.echo(f"{label}: {_PASSWORD.sub('***', as_text(message))}", err=True)
 
 
 def fail(message: str, status: int, traceback: str = "") -> NoReturn:
@@ -36,6 +38,11 @@ def fail(message: str, status: int, traceback: str = "") -> NoReturn:
 
 
 class Main(click.Group):
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        if re.search("[\ud800-\udfff]", "".join(args)):
+            raise click.UsageError("An argument is not valid UTF-8.")
+        return super().parse_args(context, args)
+
     def main(self, *args: Any, **options: Any) -> Any:
         for stream in sys.stdout, sys.stderr:
             if isinstance(stream, io.TextIOWrapper):
@@ -54,10 +61,12 @@ class Main(click.Group):
             from callq import tracebacks
 
             fail(str(error), MISUSED, tracebacks.describe(error.__cause__).traceback if error.__cause__ else "")
-        except (SettingsError, InvalidJob, Unsupported) as error:
+        except (SettingsError, InvalidJob, Unsupported, LoginRefused) as error:
             fail(str(error), MISUSED)
         except CallqError as error:
             fail(str(error), FAILED, error.traceback if isinstance(error, WorkerError) else "")
+        except OSError as error:
+            fail(f"{error.strerror or error}: {error.filename or 'the current folder or the output'}.", FAILED)
         finally:
             # A program that calls this goes on with its own settings.
             sources.process.pinned = pinned
@@ -95,7 +104,9 @@ def in_project() -> Client:
         with suppress(ValueError):
             sys.path.remove(folder)
         sys.path.insert(0, folder)
-    return api.loaded()
+    # Or a plugin that prints would spoil JSON output.
+    with redirect_stdout(sys.stderr):
+        return api.loaded()
 
 
 def operator() -> Client:

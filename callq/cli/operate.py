@@ -27,7 +27,7 @@ def _status_text(status: admin.Status) -> str:
     ]
     parts = [tables.table(["QUEUE", *map(str.upper, STATES), "OLDEST", ""], queues) if queues else "No jobs."]
     if status.paused:
-        parts.append("All queues are paused. To go on: callq resume")
+        parts.append("Queues are paused, unless resumed by name. To go on with all: callq resume")
     workers: list[tuple[object, ...]] = []
     for worker in status.workers:
         doing = [
@@ -36,7 +36,11 @@ def _status_text(status: admin.Status) -> str:
         ]
         doing += [f"and {worker.running - len(doing):,} more"] * (worker.running > len(doing))
         silent = f"silent for {durations.show(round(worker.silence))}" * (worker.silence > checkup.LONGEST_SILENCE)
-        state = silent or ("stopping" if worker.stopping else "running" if doing else "idle")
+        state = (
+            silent
+            or ("starting" * (worker.unstaffed > 1))
+            or ("stopping" if worker.stopping else "running" if doing else "idle")
+        )
         facts = worker.name, " ".join(worker.queues) or "all", durations.show(max(worker.uptime, 1)), state
         workers.append((*facts, f"{worker.done:,}", f"{worker.failed:,}", doing[0] if doing else ""))
         workers += [(*[""] * 6, line) for line in doing[1:]]
@@ -131,4 +135,18 @@ def doctor(as_json: bool) -> None:
     sys.exit(0 if diagnosis.ok else FAILED)
 
 
-COMMANDS = [status, pause, resume, restart, health, doctor]
+@click.command()
+@click.option("--sql", "only_print", is_flag=True, help="Print the statements, and run none.")
+@store_options
+def migrate(only_print: bool) -> None:
+    """Make a SQL store's tables ahead of its first use."""
+    client = operator()
+    statements = admin.schema(client=client)
+    if only_print:
+        click.echo("".join(f"{statement};\n" for statement in statements) or "-- This store has no tables.\n", nl=False)
+    else:
+        admin.migrate(client=client)
+        click.echo(f"{client.link.address} is up to date.")
+
+
+COMMANDS = [migrate, status, pause, resume, restart, health, doctor]

@@ -1,6 +1,7 @@
 """The commands for a project's plugins and schedules."""
 
 import sys
+from contextlib import redirect_stdout
 
 import click
 
@@ -18,7 +19,8 @@ def plugins(context: click.Context, as_json: bool) -> None:
     """List the active and the available plugins, with their hooks."""
     if context.invoked_subcommand:
         return
-    found = catalogue.list_plugins(api.default_client().settings)
+    with redirect_stdout(sys.stderr):
+        found = catalogue.list_plugins(api.default_client().settings)
     if as_json:
         print_json(found)
     else:

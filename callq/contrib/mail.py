@@ -5,8 +5,10 @@ import smtplib
 import ssl
 import time
 from contextlib import closing, suppress
+from email import policy
+from email.errors import InvalidHeaderDefect
 from email.message import Message
-from email.utils import formatdate, getaddresses, make_msgid, parseaddr
+from email.utils import formatdate, make_msgid, parseaddr
 from typing import Any, Unpack
 
 import callq
@@ -18,29 +20,43 @@ _INHERITED = ("queue", "priority", "max_tries", "backoff", "timeout", "keep_for"
 
 
 def send(
-    message: Message, sender: str | None = None, recipients: list[str] | None = None, **options: Unpack[callq.Options]
+    message: Message,
+    sender: str | None = None,
+    recipients: list[str] | str | None = None,
+    **options: Unpack[callq.Options],
 ) -> callq.Handle:
     """Queue a message. Its envelope comes from its headers, unless `sender` or `recipients` is given."""
     if not isinstance(message, Message):
         raise callq.InvalidJob(f"Cannot queue a {type(message).__name__} as mail. Pass an email.message.EmailMessage.")
+    # A message that is being passed on is addressed by its Resent- headers.
+    resent = "Resent-" * any(name.lower().startswith("resent-") for name in message)
     if recipients is None:
-        recipients = [str(value) for name in ("To", "Cc", "Bcc") for value in message.get_all(name, [])]
-    addresses = list(dict.fromkeys(address for _, address in getaddresses(recipients) if address))
-    origin = parseaddr(sender or str(message["Sender"] or message["From"] or ""))[1]
+        recipients = [value for name in ("To", "Cc", "Bcc") for value in message.get_all(resent + name, [])]
+    fields = [recipients] if isinstance(recipients, str) else recipients
+    addresses = list(dict.fromkeys(address for field in fields for address in _addresses(field)))
+    origin = parseaddr(sender or str(message[f"{resent}Sender"] or message[f"{resent}From"] or ""))[1]
     if not origin or not addresses:
         missing = "To, Cc or Bcc" if origin else "From"
-        raise callq.InvalidJob(f"Cannot queue mail with no {missing} address. Set that header.")
+        raise callq.InvalidJob(f"Cannot queue mail with no {resent}{missing} address. Set that header.")
     message = copy.copy(message)
     # Deleting a header also gives the copy a header list of its own.
-    del message["Bcc"]
+    del message["Bcc"], message["Resent-Bcc"]
     if "Date" not in message:
         message["Date"] = formatdate(localtime=True)
     # Set now, so that every try carries the same one.
     if "Message-ID" not in message:
         message["Message-ID"] = make_msgid(domain=origin.rpartition("@")[2])
-    changes: dict[str, Any] = {} if "".join([origin, *addresses]).isascii() else {"utf8": True}
-    text = message.as_bytes(policy=message.policy.clone(linesep="\r\n", **changes))
+    is_plain = "".join([origin, *addresses]).isascii()
+    text = message.as_bytes(policy=message.policy.clone(linesep="\r\n") if is_plain else policy.SMTPUTF8)
     return callq.push(callq.call(deliver, text, origin, addresses), **options)
+
+
+def _addresses(field: object) -> list[str]:
+    # The parser reads up to a mistake, and would drop whoever comes after it.
+    header: Any = field if hasattr(field, "addresses") else policy.default.header_factory("To", str(field))
+    if any(isinstance(defect, InvalidHeaderDefect) for defect in header.defects):
+        raise callq.InvalidJob(f'Cannot read every address in "{field}". Separate them with commas.')
+    return [address.addr_spec for address in header.addresses]
 
 
 def deliver(text: bytes, sender: str, recipients: list[str]) -> dict[str, list[str]]:
@@ -84,6 +100,8 @@ def _transmit(text: bytes, sender: str, recipients: list[str]) -> dict[str, tupl
         )
     if "host" not in settings or security not in _PORTS:
         raise callq.SettingsError('[plugin.mail] needs a host, and a security of "starttls", "tls" or "none".')
+    if not f"{settings.get('username')}{settings.get('password')}".isascii():
+        raise callq.SettingsError("[plugin.mail] needs a username and a password in ASCII, as smtplib sends no others.")
     address = settings["host"], int(settings.get("port", _PORTS[security]))
     timeout = float(settings.get("timeout", 60))
     context = ssl.create_default_context(cafile=settings.get("ca_file"))

@@ -9,7 +9,7 @@ reply. A claim's token is also its lease.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
@@ -28,8 +28,17 @@ DEFAULT_KEEP = 3_600_000
 # How many ended jobs stay that have no result and no `keep_for`.
 HISTORY = 100_000
 KEPT_ERRORS = 10
+# A worker that has fallen silent stays listed this long, so that a frozen one is still seen to be.
+KEEP_BEAT = 3_600_000
 # In the table of pauses, this stands for every queue that has no entry of its own.
 EVERY_QUEUE = ""
+
+Series = Literal["minute", "hour", "total"]
+# For each series of figures: a bucket's span, and how many buckets are kept.
+SERIES: dict[Series, tuple[int, int]] = {"minute": (60_000, 60), "hour": (3_600_000, 24), "total": (10**13, 1)}
+# A bucket takes this many names, and sums the rest under one.
+MOST_NAMES = 1000
+OTHER_NAMES = "(others)"
 
 
 class Rules(Struct, omit_defaults=True, gc=False):
@@ -83,6 +92,18 @@ class Beat(Struct):
     info: str
 
 
+class Figure(Struct):
+    """Amounts to add to, or read from, one name in a bucket of a series."""
+
+    series: Series
+    name: str
+    done: int = 0
+    retried: int = 0
+    failed: int = 0
+    run_micros: int = 0
+    wait_millis: int = 0
+
+
 class Exchange(Struct, gc=False):
     """A worker's one round trip: renew, settle, do upkeep, then claim."""
 
@@ -95,6 +116,7 @@ class Exchange(Struct, gc=False):
     stopping: bool = False
     progress: dict[str, str] = {}
     beat: Beat | None = None
+    figures: list[Figure] = []
 
 
 class Reply(Struct, gc=False):
@@ -142,7 +164,7 @@ class Overview(Struct):
     counts: dict[str, dict[State, int]] = {}
     oldest_ready: dict[str, int] = {}
     paused: dict[str, bool] = {}
-    # Each live worker's info, with the time of its last beat.
+    # Each worker's info, with the time of its last beat.
     workers: list[tuple[int, str]] = []
 
 
@@ -155,8 +177,15 @@ class Cursor(Struct):
     fired: int = 0
 
 
+# Stores jobs, given a store and a token, and replies as `Broker.push` does.
+Write = Callable[[Any, str, Sequence[NewJob]], dict[int, str]]
+
+
 class Broker(ABC):
-    """Moves jobs."""
+    """Moves jobs. One that is no Store ignores tokens, keeps no results, and scans and changes only failed jobs."""
+
+    def check(self, job: NewJob) -> None:  # noqa: B027
+        """Refuse a job for a limit that `kinds` cannot know. It makes no call."""
 
     @abstractmethod
     def push(self, token: str, jobs: Sequence[NewJob]) -> dict[int, str]:
@@ -185,6 +214,7 @@ class Broker(ABC):
 
         Each reply is "ok", "missing" or the state that forbids it, as any but `only` does if that is given. A retry may
         also get "parent", if one is cancelled or gone, or "twin:" and the id of the job that holds its unique key.
+        With `only`, a done job that others depend on is not deleted, and gets "needed".
         """
 
     def risks(self) -> dict[str, str]:
@@ -205,6 +235,14 @@ class Store(Broker):
     @abstractmethod
     def find(self, prefix: str) -> list[str]:
         """Ids that begin with these hex digits: all of them, or at least two."""
+
+    @abstractmethod
+    def children(self, job_id: str, limit: int) -> list[str]:
+        """Some of the jobs that still depend on this one."""
+
+    @abstractmethod
+    def figures(self, series: Series) -> list[tuple[int, list[Figure]]]:
+        """Every bucket that the series keeps, by number, from the oldest."""
 
     @abstractmethod
     def pause(self, token: str, queue: str, paused: bool) -> None: ...

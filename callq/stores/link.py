@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from callq.errors import StoreError, StoreUnavailable
 from callq.settings import Settings
-from callq.stores import urls
-from callq.stores.contract import Broker
+from callq.stores import kinds, urls
+from callq.stores.contract import Broker, NewJob
 
 T = TypeVar("T")
 
@@ -34,6 +34,8 @@ class Sender:
 class Link:
     def __init__(self, settings: Settings) -> None:
         self.address = urls.Address(settings)
+        # Told of each job that is stored, for `callq.testing`.
+        self.observer: Callable[[NewJob], None] | None = None
         self._pid = os.getpid()
         self._idle: list[Sender] = []
         weakref.finalize(self, _close, self._idle, self._pid)
@@ -42,6 +44,11 @@ class Link:
     def open(self) -> Callable[[], Broker]:
         """Makes a store with a connection of its own."""
         return urls.connector(self.address)
+
+    def need(self, feature: str) -> None:
+        """Raise unless this is a Store."""
+        if not self.address.kind.is_store:
+            raise kinds.lacking(self.address.kind, feature)
 
     def read(self, call: Callable[[Any], T]) -> T:
         return self.write(lambda store, _: call(store))
@@ -57,7 +64,7 @@ class Link:
         except IndexError:
             sender = Sender(self.open())
         try:
-            result = _persist(call, sender.store, sender.token())
+            result = _persist(call, sender.store, sender.token(), self.address.kind.is_store)
         except BaseException:
             # A reply may still be on its way, and the next call must not take it for its own.
             sender.store.close()
@@ -69,7 +76,7 @@ class Link:
         _close(self._idle, self._pid)
 
 
-def _persist(call: Callable[[Any, str], T], store: Broker, token: str) -> T:
+def _persist(call: Callable[[Any, str], T], store: Broker, token: str, may_resend: bool) -> T:
     give_up = time.monotonic() + LAST_ATTEMPT
     pause = 0.0
     maybe_stored = False
@@ -78,7 +85,8 @@ def _persist(call: Callable[[Any, str], T], store: Broker, token: str) -> T:
             return call(store, token)
         except StoreError as error:
             error.maybe_stored = maybe_stored = maybe_stored or error.maybe_stored
-            if not isinstance(error, StoreUnavailable) or time.monotonic() + pause > give_up:
+            may_repeat = isinstance(error, StoreUnavailable) and (may_resend or not maybe_stored)
+            if not may_repeat or time.monotonic() + pause > give_up:
                 raise
         time.sleep(pause)
         pause = min(pause * 2 + 0.02, 0.5)

@@ -9,16 +9,8 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from callq.errors import SettingsError, suggestion
 from callq.settings import Settings
 from callq.stores.contract import Broker
+from callq.stores.kinds import BY_SCHEME
 
-# Each module has `connector(address)`, which checks the address and returns a maker of stores.
-_MODULES = {
-    "redis": "redis.connect",
-    "rediss": "redis.connect",
-    "unix": "redis.connect",
-    "memory": "redis.connect",
-    "sqlite": "sql.sqlite",
-    "sync": "sql.sqlite",
-}
 _ESCAPING = 'If its password has special characters, move it to the "password" setting (CALLQ_PASSWORD).'
 
 
@@ -33,8 +25,9 @@ class Address:
         if not match:
             raise self.error('must begin with a scheme, as "redis://localhost:6379/0" or "sqlite:///jobs.db" does.')
         self.scheme = match[1].lower()
-        if self.scheme not in _MODULES:
-            raise self.error(f'has the unknown scheme "{self.scheme}". {suggestion(self.scheme, _MODULES)}')
+        if self.scheme not in BY_SCHEME:
+            raise self.error(f'has the unknown scheme "{self.scheme}". {suggestion(self.scheme, BY_SCHEME)}')
+        self.kind = BY_SCHEME[self.scheme]
         # No other process can reach it.
         self.is_private = self.scheme == "memory" or self.url.startswith("sqlite:///:memory:")
         try:
@@ -89,4 +82,4 @@ class Address:
 
 
 def connector(address: Address) -> Callable[[], Broker]:
-    return import_module(f"callq.stores.{_MODULES[address.scheme]}").connector(address)  # type: ignore[no-any-return]
+    return import_module(f"callq.stores.{address.kind.module}").connector(address)  # type: ignore[no-any-return]

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from io import RawIOBase
 from typing import Any, Protocol
 
@@ -45,31 +45,32 @@ class Process:
     def __init__(self, settings: Settings, slots: int, wake: Callable[[], None]) -> None:
         self.status: int | None = None
         self.greeting = protocol.encode(protocol.Setup(pickle.dumps(settings), sys.path, slots)) + b"\n"
-        theirs: list[int] = []
-        self.orders, self.answers, stdout, stderr = (_pipe(mode, theirs) for mode in ("wb", "rb", "rb", "rb"))
-        self.output = {"stdout": stdout, "stderr": stderr}
         # A cached module is trusted by its size and second, which two quick saves can share.
         flags = "-PuB" if settings.reload else "-Pu"
-        try:
+        with ExitStack() as undo, ExitStack() as theirs:
+            ends = [_pipe(mode, undo, theirs) for mode in ("wb", "rb", "rb", "rb")]
+            (self.orders, orders), (self.answers, answers), (stdout, out), (stderr, err) = ends
+            self.output = {"stdout": stdout, "stderr": stderr}
+            _widen(orders, answers)
             self._process = subprocess.Popen(
-                [sys.executable, flags, "-c", _BOOT, _PACKAGES, str(theirs[0]), str(theirs[1])],
+                [sys.executable, flags, "-c", _BOOT, _PACKAGES, str(orders), str(answers)],
                 stdin=subprocess.DEVNULL,
-                stdout=theirs[2],
-                stderr=theirs[3],
-                pass_fds=theirs[:2],
+                stdout=out,
+                stderr=err,
+                pass_fds=(orders, answers),
                 start_new_session=True,
             )
-        finally:
-            for descriptor in theirs:
-                os.close(descriptor)
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, "callq-guard", str(self._process.pid)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        threading.Thread(target=self._watch, args=[wake], name="callq-exit", daemon=True).start()
+            undo.callback(_end, self._process)
+            self._guard = subprocess.Popen(
+                ["/bin/sh", "-c", _GUARD, "callq-guard", str(self._process.pid)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            undo.callback(_end, self._guard)
+            threading.Thread(target=self._watch, args=[wake], name="callq-exit", daemon=True).start()
+            undo.pop_all()
 
     def _watch(self, wake: Callable[[], None]) -> None:
         # By exit status, as a job's child may hold the pipe open.
@@ -87,22 +88,31 @@ class Process:
 
     def release(self) -> None:
         self.kill()
-        self._guard.kill()
-        self._guard.communicate()
+        _end(self._guard)
 
 
-def _pipe(mode: str, theirs: list[int]) -> Any:
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    process.communicate()
+
+
+def _pipe(mode: str, ours: ExitStack, theirs: ExitStack) -> tuple[Any, int]:
+    """The worker's stream and the runner's descriptor, each closed by its own stack."""
     read, write = os.pipe()
-    ours, other = (write, read) if mode == "wb" else (read, write)
-    theirs.append(other)
-    os.set_blocking(ours, False)
-    if sys.platform == "linux" and len(theirs) <= 2:
+    near, far = (write, read) if mode == "wb" else (read, write)
+    theirs.callback(os.close, far)
+    os.set_blocking(near, False)
+    return ours.enter_context(open(near, mode, buffering=0)), far
+
+
+def _widen(*pipes: int) -> None:
+    """So that a whole batch goes in one write."""
+    if sys.platform == "linux":
         import fcntl
 
-        # A whole batch then goes in one write.
-        with suppress(OSError):
-            fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
-    return open(ours, mode, buffering=0)
+        for pipe in pipes:
+            with suppress(OSError):
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
 
 
 def _signal(pid: int, number: int) -> None:

@@ -22,7 +22,7 @@ class Intake:
     def __init__(self, settings: Settings, turn: int | None = None) -> None:
         self._settings = settings
         self._queues = [name for name, _ in settings.queues]
-        weighted = any(weight for _, weight in settings.queues)
+        weighted = turn is None and any(weight for _, weight in settings.queues)
         self._strict = turn is None and bool(self._queues) and not weighted
         if weighted:
             self._shares = [weight or 1 for _, weight in settings.queues]

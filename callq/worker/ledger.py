@@ -1,7 +1,6 @@
 """Outcomes, from the moment that a try ends until the store has them and their hooks have fired."""
 
 import time
-from collections import Counter
 from functools import partial
 
 from callq import policy
@@ -13,6 +12,7 @@ from callq.worker.events import Settled
 from callq.worker.pool import Pool
 from callq.worker.reporter import Reporter
 from callq.worker.runners import Task
+from callq.worker.tallies import Tallies
 
 
 class Ledger:
@@ -24,7 +24,7 @@ class Ledger:
         # Failures whose hooks have yet to be given to a runner. Each keeps its slot, so no job waits behind a hook.
         self.reserved = 0
         self.with_progress: list[Task] = []
-        self.counts: Counter[str] = Counter()
+        self.tallies = Tallies()
         self._reporter = reporter
         self._has_blobs = self._overran = False
         self._ran, self._seconds = 0, 0.0
@@ -78,7 +78,7 @@ class Ledger:
     def report(self, reply: Reply) -> None:
         stored, self.in_flight = self.in_flight, []
         if stored:
-            self.counts.update([reply.overruled.get(task.job.id, asked.state) for task, _, asked in stored])
+            self.tallies.add(stored, reply)
             self._reporter.later(
                 partial(events.of_tries, stored, reply.overruled, time.time(), self.settings), len(stored)
             )

@@ -47,12 +47,13 @@ class Loop:
         self.link = WorkerLink(store, settings.lease, reporter, self._stand_in)
         # Settings that --reload has read, for the loop's own thread to apply.
         self.reloaded: Settings | None = None
+        # The count of restarts, as last seen.
+        self.restarts = 0
         self._fire = fire
         self._lease = durations.millis(settings.lease)
         self._started = self._last_outcome = time.monotonic()
         self._deadline = self._started + settings.max_time if settings.max_time else math.inf
         self._tick_at = self._ticked = self._idle_at = 0.0
-        self._restarts: int | None = None
         self._recovering = self._stop_is_known = self._aborted = False
 
     def run(self) -> None:
@@ -69,7 +70,7 @@ class Loop:
 
     def sign_off(self) -> None:
         if not self.link.pending:
-            self.link.begin(Exchange(self._lease, beat=Beat(self.presence.id, "")))
+            self.link.begin(Exchange(self._lease, beat=Beat(self.presence.id, ""), figures=self.ledger.tallies.take()))
             self.link.send()
         self.link.close()
 
@@ -190,8 +191,8 @@ class Loop:
             tasks += [task for task, _, _ in self.ledger.unsent]
             for runner in self.pool.runners:
                 runner.has_progress = False
-            request.upkeep = True
-            request.beat = self.presence.beat(self.ledger.counts, request.stopping, now)
+            request.upkeep, request.figures = True, self.ledger.tallies.take()
+            request.beat = self.presence.beat(self.ledger.tallies.counts, request.stopping, now)
         if tasks:
             request.renew = [task.job for task in tasks]
             request.progress = self.presence.progress(tasks, now)
@@ -199,6 +200,10 @@ class Loop:
 
     def _apply(self, request: Exchange, reply: Reply, now: float) -> None:
         pool, ledger = self.pool, self.ledger
+        # Before any job is given out. A count that falls is only a store that has lost its data.
+        if reply.restarts > self.restarts:
+            self.stopping.ask("restart")
+        self.restarts = reply.restarts
         if ledger.reserved:
             ledger.note_failures(reply)
             ledger.send_notices(pool, now)
@@ -212,9 +217,6 @@ class Loop:
         ledger.report(reply)
         if request.upkeep:
             self._after_upkeep(reply, now)
-        if self._restarts not in (None, reply.restarts):
-            self.stopping.ask("restart")
-        self._restarts = reply.restarts
         if (
             request.claim
             and request.claim.slots
@@ -259,7 +261,7 @@ class Loop:
 
     def _idle(self, now: float) -> None:
         if self.settings.stop_when_empty and not self._recovering:
-            self.stopping.ask("no job is ready")
+            self.stopping.ask("no job is ready, in any queue that is served and not paused")
         elif now >= self._idle_at:
             self._idle_at = now + max(self.settings.poll_interval, SHORTEST_WAIT) * 0.9
             self.reporter.say("idle", f"no tasks on the queue ({now - self._started:.3f}s)")

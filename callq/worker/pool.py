@@ -21,6 +21,8 @@ SHRINK_AFTER = 5.0
 MOST_SPARES = 4
 # Runners that die this often in a row before they are ready would never start.
 MOST_FALSE_STARTS = 3
+# When the system has no room for another process, the next attempt waits this long.
+SPAWN_PAUSE = 10.0
 
 
 class Pool:
@@ -44,6 +46,7 @@ class Pool:
         self._size = self._least
         self._outputs: dict[Runner, list[Output]] = {}
         self._false_starts = 0
+        self._spawn_at = 0.0
         self._reloaded = False
         self._awaiting_fix = False
         self._flush_at = math.inf
@@ -71,6 +74,8 @@ class Pool:
     def room_for_lost(self, free: int) -> int:
         if self._slots == 1 or self.inline:
             return free
+        if time.monotonic() < self._spawn_at:
+            return 0
         return min(free, MOST_SPARES - sum(bool(runner.slots == 1 and runner.tasks) for runner in self.runners))
 
     def in_batch(self) -> bool:
@@ -95,10 +100,11 @@ class Pool:
     def dispatch(self, jobs: Sequence[Claimed], now: float) -> Sequence[Claimed]:
         """Share jobs out among the runners. Returns those for which there is no longer room."""
         if self._slots > 1 and not self.inline:
-            for job in jobs:
-                if job.lost:
-                    self._spare().give([job], now)
-            jobs = [job for job in jobs if not job.lost]
+            homeless = [job for job in jobs if job.lost and not self._give_alone(job, now)]
+            return [*homeless, *self._share([job for job in jobs if not job.lost], now)]
+        return self._share(jobs, now)
+
+    def _share(self, jobs: Sequence[Claimed], now: float) -> Sequence[Claimed]:
         takers = [runner for runner in self.runners if runner.free and runner.slots == self._slots]
         if not takers or not jobs:
             return jobs
@@ -115,9 +121,24 @@ class Pool:
             takers[index].give(hand, now)
         return jobs[len(seats) :]
 
-    def _spare(self) -> Runner:
+    def _give_alone(self, job: Claimed, now: float) -> bool:
         idle = (runner for runner in self.runners if runner.slots == 1 and runner.free)
-        return next(idle, None) or self._add(Process(self.settings, 1, self.wake), 1)
+        if spare := next(idle, None) or self._spawn(1, now):
+            spare.give([job], now)
+        return bool(spare)
+
+    def _spawn(self, slots: int, now: float) -> Runner | None:
+        if now < self._spawn_at:
+            return None
+        try:
+            return self._add(Process(self.settings, slots, self.wake), slots)
+        except (OSError, RuntimeError) as error:
+            self._spawn_at = now + SPAWN_PAUSE
+            if self.runners:
+                self._reporter.say("warning", f"No more runners can start for now: {error}")
+            else:
+                self._cannot_start(Failure("crash", str(error)))
+            return None
 
     def notify(self, task: Task, failure: Failure, delay: float | None, now: float) -> bool:
         """Have a runner fire the hook for a failure: the job's own if it can, as that has the error."""
@@ -131,8 +152,8 @@ class Pool:
             for ticket, task in list(runner.tasks.items()):
                 if ids is None or (task.job.id in ids and not task.is_notice):
                     runner.end(ticket, verdict, now)
-            if ids is None and runner.tasks and runner.host.replaceable:
-                runner.kill()
+            if ids is None and runner.tasks:
+                runner.abandon(now)
 
     def reload(self, settings: Settings) -> None:
         self.settings = settings
@@ -163,6 +184,8 @@ class Pool:
                 self._flush_at = min(self._flush_at, output.flush_at)
 
     def _can_grow(self) -> bool:
+        if len(self.runners) < self._size:
+            return False
         return (
             self._size < self._most and self.hiring and all(runner.ready and not runner.free for runner in self.runners)
         )
@@ -173,7 +196,7 @@ class Pool:
             self._size += 1
         if self.hiring and not self.error and not self._awaiting_fix:
             for _ in range(self._size - len(staying)):
-                self._add(Process(self.settings, self._slots, self.wake), self._slots)
+                self._spawn(self._slots, now)
         if len(self.runners) > self._least:
             idle = [runner for runner in self.runners if runner.free == runner.slots]
             for runner in [runner for runner in reversed(idle) if now - runner.idle_since > SHRINK_AFTER]:

@@ -32,8 +32,9 @@ class Presence:
             "pid": os.getpid(),
             "queues": [name for name, _ in settings.queues],
             "concurrency": settings.concurrency,
+            "lease": settings.lease,
         }
-        self._started = time.monotonic()
+        self._started = self._staffed = time.monotonic()
         # What is running, as of the last beat. Other threads may read it.
         self.jobs: list[dict[str, object]] = []
 
@@ -49,7 +50,14 @@ class Presence:
             }
             for task in islice(running, MOST_LISTED)
         ]
-        state = {"uptime": round(now - self._started), "runners": len(self._pool.runners), "stopping": stopping}
+        if any(runner.ready for runner in self._pool.runners):
+            self._staffed = now
+        state = {
+            "unstaffed": round(now - self._staffed),
+            "uptime": round(now - self._started),
+            "runners": len(self._pool.runners),
+            "stopping": stopping,
+        }
         work = {"running": len(running), "jobs": self.jobs, "done": counts["done"], "failed": counts["failed"]}
         return Beat(self.id, json.encode(self._fixed | state | work).decode())
 

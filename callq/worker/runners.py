@@ -128,9 +128,13 @@ class Runner:
             if type(answer) is not Outcome:
                 self._hear(answer, now)
             elif task := tasks.pop(answer.ticket, None):
-                if answer.over_memory or (task.verdict and self.host.has_children()):
+                if answer.over_memory:
                     self.retire()
-                if not task.is_notice:
+                if answer.kind == "interrupted" and self.host.has_children():
+                    # A program that it started may still run, so it is not over until the runner is.
+                    tasks[answer.ticket] = task
+                    self._give_up_on(task)
+                elif not task.is_notice:
                     ended.append((task, self._stopped(task, now) if answer.kind == "interrupted" else answer))
         if not tasks:
             self.start_by, self.idle_since = math.inf, now
@@ -194,6 +198,15 @@ class Runner:
     def _give_up_on(self, task: Task) -> None:
         task.stuck, task.deadline = True, math.inf
         self.retire()
+
+    def abandon(self, now: float) -> None:
+        """End every job for good. Threads in the worker itself cannot be killed, and end with its process."""
+        if self.host.replaceable:
+            self.kill()
+            return
+        for ticket in [ticket for ticket, task in self.tasks.items() if task.stuck]:
+            if not (task := self.tasks.pop(ticket)).is_notice:
+                self._ended.append((task, self._stopped(task, now)))
 
     def retire(self) -> None:
         """Take no more jobs, and leave when the last has ended."""

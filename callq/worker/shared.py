@@ -3,7 +3,8 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
-from contextvars import Context
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import Context, ContextVar
 from queue import SimpleQueue
 from typing import Any
 
@@ -29,6 +30,20 @@ class Run:
         self.context = Context()
         self.task: asyncio.Task[Awaited] | None = None
         self.interrupted = self.has_awaited = False
+        # What it has handed to `asyncio.to_thread`, which no cancel reaches.
+        self.calls: set[Future[Any]] = set()
+        self.context.run(_calls.set, self.calls)
+
+
+_calls: ContextVar[set[Future[Any]]] = ContextVar("callq_calls")
+
+
+class Executor(ThreadPoolExecutor):
+    def submit(self, *args: Any, **kwargs: Any) -> Future[Any]:
+        future, calls = super().submit(*args, **kwargs), _calls.get(set())
+        calls.add(future)
+        future.add_done_callback(calls.discard)
+        return future
 
 
 class SharedServer(Server):
@@ -39,6 +54,7 @@ class SharedServer(Server):
         self._idle = 0
         self._counting = threading.Lock()
         self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(Executor(slots + 4))
         threading.Thread(target=self._spin, name="callq-loop", daemon=True).start()
         self._add_thread()
 
@@ -100,7 +116,10 @@ class SharedServer(Server):
                 self._loop.call_soon_threadsafe(self._await, run, awaitable)
             except StopIteration as end:
                 del self._runs[run.ticket]
-                self.finish(run.ticket, run.attempt, end.value)
+                if run.interrupted and run.calls:
+                    self.send(Stuck(run.ticket))
+                else:
+                    self.finish(run.ticket, run.attempt, end.value)
             with self._counting:
                 # A thread that ran a plain job stays, for the sake of its thread-local connections.
                 if run.has_awaited and self._idle >= IDLE_FOR_COROUTINES:

@@ -13,6 +13,7 @@ from callq import durations, hooks, sources
 from callq.client import Client
 from callq.errors import SettingsError, Unsupported
 from callq.schedules import Scheduler
+from callq.settings import CHECKS
 from callq.stores.contract import Exchange
 from callq.worker import watchers
 from callq.worker.intake import Intake
@@ -23,6 +24,8 @@ from callq.worker.stopping import Stopping
 
 # After a signal, a console that takes nothing more is waited for this long.
 CONSOLE_PATIENCE = 3.0
+# The settings that a new runner brings into effect.
+RELOADED = ("plugins", "plugin", "secret", "allow", "max_job_size", "jobs", "memory", "timeout", "max_tries", "backoff")
 
 
 class Worker:
@@ -32,6 +35,8 @@ class Worker:
         settings = client.settings
         if client.link.address.is_private:
             settings = structs.replace(settings, runners=(0, 0))
+        if not client.link.address.kind.is_store:
+            settings = structs.replace(settings, batch=1)
         if os.name == "nt" and settings.runners[1]:
             raise Unsupported("Runner processes need Linux or macOS. On Windows, use --runners 0, or WSL.")
         if not settings.runners[1] and (settings.reload or settings.memory):
@@ -42,19 +47,20 @@ class Worker:
         self._scheduler = Scheduler(client)
         self._closed = threading.Event()
         # A store that is out of reach from the start is more likely a mistake than an outage.
-        client.link.write(lambda store, token: store.exchange(token, Exchange(0)))
+        first = client.link.write(lambda store, token: store.exchange(token, Exchange(0)))
         self._reporter = Reporter(console)
         self._pool = Pool(settings, self._reporter)
         self._stopping = Stopping(settings.grace, self._pool.wake)
         self._waiter = watchers.Waiter(client.link.open(), self._pool.wake, self._closed)
         parts = self._pool, Intake(settings, turn), self._stopping, self._waiter, self._reporter
         self._loop = Loop(settings, client.link.open(), *parts, self._fire)
+        self._loop.restarts = first.restarts
         self.name = self._loop.presence.name
 
     @property
     def counts(self) -> Counter[str]:
         """Tries so far, by the state that they left their job in."""
-        return self._loop.ledger.counts
+        return self._loop.ledger.tallies.counts
 
     @property
     def running(self) -> list[dict[str, object]]:
@@ -130,4 +136,7 @@ class Worker:
             return
         self._loop.reloaded = structs.replace(fresh, **{name: getattr(self.settings, name) for name in sources.STORE})
         self._reporter.say("reloading", f"{path} changed")
+        changed = [name for name in CHECKS if getattr(fresh, name) != getattr(self._client.settings, name)]
+        if fixed := [name for name in changed if name not in RELOADED]:
+            self._reporter.say("warning", f"These settings need a restart of the worker: {', '.join(fixed)}")
         self._pool.wake()

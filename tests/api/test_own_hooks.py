@@ -1,11 +1,13 @@
 """Each `callq/` hook: where it fires, with what, and what happens when its callback raises."""
 
+import base64
+import json
 import os
 
 import pytest
 
 import callq
-from callq import admin
+from callq import admin, api
 
 from support.servers import free_port
 from support.waiting import wait_for_state
@@ -213,3 +215,32 @@ def test_an_error_in_runner_started_ends_the_worker_with_the_cause(project, sqli
     handle = callq.push("jobs.noop")
     error = project.callq("process", status=1).stderr
     assert ("mine.py" in error, "ZeroDivisionError" in error, handle.info().state) == (True, True, "ready")
+
+
+def test_a_runners_action_can_run_in_the_background_without_looping_or_leaking(project, sqlite, monkeypatch):
+    monkeypatch.setenv("CALLQ_SECRET", "MARKER" * 3)
+    project.plugin(
+        """
+        @callq.action("callq/job_failed", background={"max_tries": 1})
+        def alert(error, job):
+            jobs.boom(f"{job.callback}: {error}")
+        """
+    )
+    callq.push("jobs.boom", max_tries=1)
+    project.drain()
+    alert, _ = admin.jobs().jobs
+    (record,) = api.default_client().records([alert.id], ["body"]).values()
+    pickles = [base64.b64decode(value["$pickle"]["data"]) for value in json.loads(record.body)["args"]]
+    assert (alert.errors[0].summary, b"MARKER" in b"".join(pickles)) == ("ValueError: jobs.boom: boom", False)
+    client = callq.Client()
+    with pytest.raises(callq.InvalidJob, match="holds a Client"):
+        callq.push(lambda: client.push("a.b"))
+
+
+def test_an_async_callback_that_nothing_would_await_is_an_error(sqlite):
+    @callq.action("callq/before_push")
+    async def guard():
+        raise PermissionError
+
+    with pytest.raises(callq.HookError, match="is async"):
+        callq.push("a.b")

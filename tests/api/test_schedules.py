@@ -37,7 +37,7 @@ def test_a_new_schedule_waits_and_each_slot_makes_one_job_among_many_workers(q):
     ("options", "runs"), [({}, 1), ({"catch_up": 0}, 0), ({"catch_up": 5}, 5), ({"catch_up": 99}, 60)]
 )
 def test_sixty_missed_slots_make_one_run_unless_asked(q, options, runs):
-    callq.schedule("a.b", **options).every("1h")
+    callq.schedule("a.b", overlap=True, **options).every("1h")
     fire()
     q.advance(60 * HOUR)
     assert (fire(), fire()) == (runs, 0)
@@ -136,3 +136,13 @@ def test_four_workers_fire_each_slot_once_though_one_is_killed(project, store):
     project.wait_for_mark("tick", 5)
     seconds = [int(job.pushed_at.timestamp()) for job in admin.jobs().jobs]
     assert len(set(seconds)) == len(seconds) >= 5
+
+
+def test_missed_runs_are_made_up_one_after_another(q):
+    callq.schedule("a.b", catch_up=3).hourly()
+    fire()
+    q.advance(9 * HOUR)
+    for _ in range(3):
+        assert (fire(), fire()) == (1, 0)
+        q.run()
+    assert fire() == 0

@@ -75,3 +75,22 @@ def test_a_plugin_that_one_test_loads_works_in_the_next(project):
             callq.configure(plugins=["tag"])
             assert callq.push("a.b").info().meta == {"tag": 1}
         assert not callq.has_filter("callq/job")
+
+
+def test_the_test_queue_also_catches_a_client_that_was_made_before_it(project):
+    client = callq.Client("sqlite:///real.db")
+    with testing.Queue() as queue:
+        handle = client.push("jobs.echo", args=[1])
+        assert (len(queue.jobs), queue.drain(), handle.result(0)) == (1, 1, 1)
+    assert not (project.folder / "real.db").exists()
+
+
+def test_sync_leaves_no_job_behind(project, use_store):
+    def again():
+        raise callq.Retry
+
+    use_store("sync")
+    for _ in range(2):
+        with pytest.raises(callq.Retry):
+            callq.push_many([{"callback": again, "unique": "k"}, {"callback": "jobs.mark", "args": ["next"]}])
+    assert project.names() == ["next", "next"]

@@ -55,7 +55,7 @@ def test_a_plugin_is_listed_does_nothing_until_activated_and_then_works_on_both_
         (
             "callq.toml",
             "\ufeff# é\r\n[plugin.a]\r\nb = 1\r\n",
-            '\ufeff# é\r\nplugins = ["jobs"]\r\n\r\n[plugin.a]\r\nb = 1\r\n',
+            '\ufeffplugins = ["jobs"]\r\n# é\r\n[plugin.a]\r\nb = 1\r\n',
         ),
         (
             "pyproject.toml",

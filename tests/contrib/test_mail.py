@@ -112,3 +112,17 @@ def test_mail_with_no_recipient_is_refused():
     message["From"] = "shop@example.com"
     with pytest.raises(callq.InvalidJob, match="no To, Cc or Bcc"):
         mail.send(message)
+
+
+def test_the_envelope_is_what_the_sender_meant(callq_queue):
+    message = letter()
+    mail.send(message, recipients="only@example.com")
+    message["Resent-From"], message["Resent-Bcc"] = "desk@example.com", "jörg@example.com"
+    mail.send(message)
+    assert [job.args[1:] for job in callq_queue.jobs] == [
+        ["shop@example.com", ["only@example.com"]],
+        ["desk@example.com", ["jörg@example.com"]],
+    ]
+    assert b"Bcc" not in callq_queue.jobs[1].args[0]
+    with pytest.raises(callq.InvalidJob, match="commas"):
+        mail.send(letter(), recipients="a@example.com; b@example.com")

@@ -4,7 +4,7 @@ import pytest
 
 from support.contract import Driver
 
-STORES = ["sqlite", "redis", "memory"]
+STORES = ["sqlite", "redis", "memory", "postgres", "mysql", "valkey", "sentinel", "cluster", "tls", "acl", "unix"]
 
 
 @pytest.fixture(params=STORES)

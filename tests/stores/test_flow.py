@@ -180,3 +180,29 @@ def test_a_wide_fan_in_and_fan_out(q):
     assert state(last) == "blocked"
     q.settle(jobs[-1])
     assert state(last) == "ready"
+
+
+def test_clearing_history_spares_a_parent_that_is_needed(q):
+    parent, _ = q.push(), q.push()
+    child = q.push(depends_on=[parent, q.push(delay=600)])
+    q.run(), q.run()
+    changed = admin.delete(admin.Filter(state="done"))
+    assert (changed.count, list(changed.refused), state(child)) == (1, [parent.id], "blocked")
+
+
+def test_a_whole_flow_is_cancelled_retried_and_purged_by_filter(q):
+    chain = [q.push(delay=600)]
+    for _ in range(5):
+        chain.append(q.push(depends_on=chain[-1]))
+    changes = admin.cancel(admin.Filter()), admin.retry(admin.Filter(state="cancelled")), admin.purge()
+    assert ([(changed.count, changed.refused) for changed in changes], q.counts()) == ([(6, {})] * 3, {})
+
+
+@pytest.mark.parametrize("end", ["done", "cancelled"])
+def test_a_fan_out_wider_than_one_call_reaches_every_child(q, end):
+    parent = q.push()
+    callq.push_many(["a.b"] * 2100, depends_on=parent)
+    q.run() if end == "done" else parent.cancel()
+    while q.exchange().next_due == 0:
+        pass
+    assert q.counts() == ({"done": 1, "ready": 2100} if end == "done" else {"cancelled": 2101})

@@ -6,6 +6,7 @@ import callq
 from callq import admin
 from callq.admin import Filter
 from callq.stores import contract
+from callq.stores.contract import Exchange, Figure
 from callq.stores.redis import scripts
 from callq.stores.sql import upkeep
 from callq.tries import Settlement
@@ -137,3 +138,32 @@ def test_a_job_is_found_by_the_start_of_its_id(q):
     for unknown in "*", "%", "", os.urandom(10).hex():
         with pytest.raises(callq.JobNotFound, match="no job"):
             admin.find(unknown)
+
+
+def test_a_job_that_was_handed_back_after_it_began_does_not_expire_and_starts_with_no_progress(q):
+    handle = q.push(expires_in=60)
+    (job,) = q.claim()
+    q.exchange(renew=[job], progress={job.id: '[9, 10, ""]'})
+    q.settle(job, "ready", began=True)
+    q.advance(120)
+    assert (ids(q.claim()), handle.info().progress) == ([handle.id], None)
+
+
+def test_figures_add_up_once_and_old_buckets_go(q):
+    figures = [Figure(series, "a.b", 3, 2, 1, 5_000_000, 2000) for series in contract.SERIES]
+    request, token = Exchange(1, figures=figures), q.sender.token()
+    q.store.exchange(token, request), q.store.exchange(token, request), q.exchange(figures=figures)
+    twice = admin.Activity(6, 4, 2, 10, 4)
+    assert admin.callbacks() == admin.totals() == {"a.b": twice}
+    assert (len(admin.history("hour")), sum(activity.tries for _, activity in admin.history("hour"))) == (60, 12)
+    q.advance(3601)
+    assert [sum(activity.tries for _, activity in admin.history(period)) for period in ("hour", "day")] == [0, 12]
+    q.advance(86400)
+    assert (admin.callbacks(), admin.totals()) == ({}, {"a.b": twice})
+
+
+def test_a_jobs_family_is_its_parents_and_its_children(q):
+    parent = q.push()
+    middle = q.push(depends_on=parent)
+    child = q.push(depends_on=middle)
+    assert [ids(side) for side in admin.family(middle.info())] == [[parent.id], [child.id]]

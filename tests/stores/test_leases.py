@@ -105,7 +105,7 @@ def test_workers_are_listed_until_they_leave_or_fall_silent(q):
         q.exchange(beat=Beat(name, name))
     q.exchange(beat=Beat("a", ""))
     assert [info for _, info in q.store.overview().workers] == ["b"]
-    q.advance(LEASE / 1000 + 1)
+    q.advance(3601)
     assert q.store.overview().workers == []
 
 

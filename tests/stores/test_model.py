@@ -186,5 +186,5 @@ class Machine(RuleBasedStateMachine):
 
 
 def test_the_store_follows_the_model(any_store):
-    examples = 60 if any_store in ("sqlite", "redis") else 10
+    examples = {"sqlite": 60, "redis": 60, "postgres": 20, "mysql": 10}.get(any_store, 5)
     run_state_machine_as_test(Machine, settings=settings(max_examples=examples, stateful_step_count=50))

@@ -28,7 +28,11 @@ class Driver:
         return self.exchange(claim=Claim(limit, slots, slots if suspects is None else suspects, **more)).jobs
 
     def settle(self, job, state="done", **more):
-        details = {"used_try": state in ("done", "failed"), "error": FAILURE if state == "failed" else None}
+        details = {
+            "began": state != "ready",
+            "used_try": state in ("done", "failed"),
+            "error": FAILURE if state == "failed" else None,
+        }
         return self.exchange(settle=[Settlement(job, state, **details | more)]).overruled.get(job.id)
 
     def run(self, state="done", **more):

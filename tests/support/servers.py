@@ -1,21 +1,29 @@
 """Real servers on free loopback ports, which the tests start and end themselves."""
 
+import glob
 import os
 import shutil
 import socket
 import subprocess
 import tempfile
+from pathlib import Path
 
 import pytest
 import redis
 
 from support.waiting import wait_until
 
+# Debian keeps PostgreSQL's programs off the PATH, and scripts/servers.sh puts Valkey beside the checkout.
+_FOLDERS = [
+    *sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True),
+    str(Path(__file__).parents[2] / ".venv-valkey/bin"),
+]
+
 
 def program(*names):
     """The path of a server's program. A missing one skips the test on a laptop, and fails it in CI."""
     for name in names:
-        if path := shutil.which(name, path=os.pathsep.join([os.environ["PATH"], "/usr/sbin"])):
+        if path := shutil.which(name, path=os.pathsep.join([os.environ["PATH"], "/usr/sbin", *_FOLDERS])):
             return path
     return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
 
@@ -81,7 +89,7 @@ class Redis(Server):
         return [self.binary, "--port", str(self.port), "--bind", "127.0.0.1", "--save", "", *map(str, self.options)]
 
     def call(self, *command):
-        with redis.Redis.from_url(self.url, protocol=2) as client:
+        with redis.Redis.from_url(f"redis://127.0.0.1:{self.port}", protocol=2) as client:
             return client.execute_command(*command)
 
     def answers(self):

@@ -59,7 +59,7 @@ def test_any_text_parses_to_something_sane_or_is_refused(text):
 
 
 @given(
-    st.sampled_from(sorted(urls._MODULES)),
+    st.sampled_from(sorted(urls.BY_SCHEME)),
     st.text("ab1:/?#@[]%&=,.\\ é\0", max_size=8),
     st.text("a1:/?#[]=,. \0", max_size=8),
 )

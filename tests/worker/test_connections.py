@@ -157,3 +157,11 @@ def test_on_a_full_redis_pushes_fail_and_draining_frees_memory(project, use_stor
         waiting = admin.status().queues[0].ready
         assert f"{waiting:,} done" in project.drain()
         callq.push_many([job] * (waiting // 3))
+
+
+def test_a_store_that_loses_its_data_is_not_taken_for_a_restart(project, server):
+    admin.restart()
+    worker = project.worker().wait_for("started")
+    callq.push("jobs.noop").result(30)
+    server.call("FLUSHALL")
+    assert ([callq.push("jobs.echo", args=[1]).result(30) for _ in "ab"], worker.poll()) == ([1, 1], None)

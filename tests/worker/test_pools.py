@@ -1,10 +1,11 @@
+import sys
 import time
 from itertools import pairwise
 
 import pytest
 
 import callq
-from callq import admin
+from callq import admin, checkup
 
 from support.waiting import wait_for_state, wait_until
 
@@ -176,3 +177,44 @@ def test_an_idle_worker_does_not_spin_even_with_no_delay(project, store):
     began, before = time.monotonic(), worker.output.count("Debug")
     worker.wait_for("Debug", before + 30)
     assert time.monotonic() - began > 0.3
+
+
+@pytest.mark.parametrize("how", ["thread", "subprocess"])
+def test_a_cancelled_coroutines_leftover_work_ends_before_it_is_retried(project, sqlite, how):
+    async def delegate():
+        import asyncio
+
+        import jobs
+
+        jobs.mark("try")
+        child = how == "subprocess" and await asyncio.create_subprocess_exec("sleep", "600")
+        await (child.wait() if child else asyncio.to_thread(time.sleep, 600))
+
+    handle = callq.push(delegate, timeout=1, backoff=0, max_tries=2)
+    project.worker("--concurrency", 2)
+    wait_for_state(handle, "failed")
+    first, second = project.marks("try")
+    assert first.pid != second.pid
+
+
+def test_a_worker_goes_on_with_the_runners_that_it_can_start(project, sqlite):
+    handles = callq.push_many([{"callback": "jobs.nap", "args": ["a", 0.1]}] * 20)
+    worker = project.start("sh", "-c", "ulimit -n 48; exec $0 -m callq run --runners 12", sys.executable)
+    assert "No more runners can start" in worker.finish()
+    assert {handle.info().state for handle in handles} == {"done"}
+
+
+def test_health_fails_while_no_runner_gets_ready(project, sqlite):
+    project.plugin("callq.add_action('callq/runner_started', lambda: jobs.gated('start'))")
+    project.worker()
+    wait_until(lambda: "no runner ready" in checkup.health().message)
+    project.open_gate("start")
+    wait_until(lambda: checkup.health().level == "ok")
+
+
+def test_a_worker_adds_its_tries_to_the_figures(project, store):
+    callq.push("jobs.nap", args=["a", 0.2], queue="q"), callq.push("jobs.boom", backoff=0, queue="q")
+    project.drain()
+    nap, boom = (admin.callbacks()[name] for name in ("jobs.nap", "jobs.boom"))
+    assert (nap.done, nap.run_time >= 0.2, boom.retried, boom.failed, boom.wait_time >= 0.2) == (1, True, 2, 1, True)
+    assert admin.totals()["q"].tries == sum(activity.tries for _, activity in admin.history("hour")) == 4

@@ -138,3 +138,18 @@ def test_the_supervisor_example_runs_four_workers_and_restarts_them(project, use
     finally:
         supervisor.stop()
     assert (handle.info().state, admin.status().workers) == ("done", [])
+
+
+def test_after_a_restart_no_further_job_runs_on_the_old_code(project, store):
+    callq.push("callq.admin.restart")
+    later = callq.push("jobs.noop")
+    project.worker().finish()
+    assert later.info().state == "ready"
+
+
+def test_grace_ends_a_worker_whose_own_threads_cannot_be_killed(project, sqlite):
+    handle = callq.push("jobs.gated", args=["a"])
+    worker = project.worker("--runners", 0, "--concurrency", 2, "--grace", 0)
+    project.wait_for_mark("a")
+    worker.stop()
+    assert handle.info().state == "ready"

@@ -8,10 +8,11 @@ import hiredis
 import redis
 from redis import exceptions
 from redis.backoff import NoBackoff
+from redis.crc import key_slot
 from redis.retry import Retry
 
 from callq import hooks
-from callq.errors import StoreError, StoreUnavailable, needs_extra
+from callq.errors import LoginRefused, StoreError, StoreUnavailable, needs_extra
 from callq.stores.contract import PATIENCE, Broker
 from callq.stores.redis.store import RedisStore
 from callq.stores.urls import Address
@@ -51,7 +52,7 @@ class Connection:
         cause = address.explain(error)
         if isinstance(error, exceptions.AuthenticationError):
             self.close()
-            return StoreError(f"{address} refused the log-in: {cause}. Check the user name and the password.")
+            return LoginRefused(f"{address} refused the log-in: {cause}. Check the user name and the password.")
         if isinstance(error, exceptions.OutOfMemoryError) or "'maxmemory'" in cause:
             return StoreError(f"{address} is full. Let workers drain it, or raise its maxmemory.")
         passing = isinstance(error, _PASSING) or cause.startswith(_PASSING_TEXT) or "read only replica" in cause
@@ -69,9 +70,9 @@ class Connection:
         self._client = self._socket = None
 
 
-def _options(address: Address) -> dict[str, Any]:
+def _options(address: Address, database: str, *more: str) -> dict[str, Any]:
     secure = address.scheme.startswith("rediss")
-    address.check_query((*_OPTIONS, *_TLS, _TLS_SWITCH) if secure else _OPTIONS)
+    address.check_query((*_OPTIONS, *more, *((*_TLS, _TLS_SWITCH) if secure else ())))
     options: dict[str, Any] = {
         "username": address.username or None,
         **address.query,
@@ -82,7 +83,7 @@ def _options(address: Address) -> dict[str, Any]:
         "retry": Retry(NoBackoff(), 0),
         "protocol": 2,
     }
-    database = options.get("db") or ("0" if address.scheme == "unix" else address.path.strip("/") or "0")
+    database = options.get("db") or database.strip("/") or "0"
     if not (database.isascii() and database.isdigit() and len(database) < 10):
         raise address.error('must end in a database number, as "redis://localhost:6379/0" does.')
     options["db"] = int(database)
@@ -92,6 +93,49 @@ def _options(address: Address) -> dict[str, Any]:
         checked = options.get(_TLS_SWITCH, "true").lower() not in ("false", "0", "no")
         options |= {"ssl": True, _TLS_SWITCH: checked and options["ssl_cert_reqs"] != "none"}
     return options
+
+
+def _through_sentinels(address: Address) -> Callable[[], Any]:
+    service, _, database = address.path.strip("/").partition("/")
+    if not service:
+        raise address.error('must name the primary, as "redis+sentinel://host1,host2/mymaster/0" does.')
+    options = _options(address, database, "sentinel_username", "sentinel_password")
+    login = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
+    sentinels = address.endpoints(26379)
+    return partial(_ask, sentinels, options | login | {"db": 0}, partial(_primary, service), options)
+
+
+def _primary(service: str, sentinel: Any) -> Any:
+    return sentinel.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", service)
+
+
+def _in_cluster(address: Address) -> Callable[[], Any]:
+    options = _options(address, address.path)
+    if options["db"]:
+        raise address.error("names a database, and a cluster has only number 0.")
+    slot = key_slot(address.settings.namespace.encode())
+
+    def owner(node: Any) -> Any:
+        shards = node.execute_command("CLUSTER", "SLOTS")
+        return next((primary for first, last, primary, *_ in shards if first <= slot <= last), None)
+
+    return partial(_ask, address.endpoints(6379), options, owner, options)
+
+
+def _ask(
+    guides: list[tuple[str, int]], login: dict[str, Any], ask: Callable[[Any], Any], options: dict[str, Any]
+) -> Any:
+    """A client of the node that the first guide to answer names. Every reconnection asks again."""
+    error: Exception = exceptions.ConnectionError("no node is known to serve it")
+    brief: dict[str, Any] = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), PATIENCE / 2 / len(guides))
+    for guide in guides:
+        try:
+            with redis.Redis(guide[0], guide[1], **login | brief) as client:
+                if node := ask(client):
+                    return redis.Redis(node[0].decode() or guide[0], int(node[1]), **options)
+        except (exceptions.ConnectionError, exceptions.TimeoutError) as failure:
+            error = failure
+    raise error
 
 
 @cache
@@ -107,7 +151,11 @@ def connector(address: Address) -> Callable[[], Broker]:
     if address.scheme == "memory":
         make_client = _fake_server(address.url)
     elif address.scheme == "unix":
-        make_client = partial(redis.Redis, unix_socket_path=address.path, **_options(address))
+        make_client = partial(redis.Redis, unix_socket_path=address.path, **_options(address, ""))
+    elif address.scheme.endswith("+sentinel"):
+        make_client = _through_sentinels(address)
+    elif address.scheme.endswith("+cluster"):
+        make_client = _in_cluster(address)
     else:
-        make_client = partial(redis.Redis, *address.endpoint(6379), **_options(address))
+        make_client = partial(redis.Redis, *address.endpoint(6379), **_options(address, address.path))
     return lambda: RedisStore(address, Connection(address, make_client))

@@ -7,7 +7,17 @@ from hashlib import sha1
 from callq.stores import contract
 
 # The scripts' share of the contract's constants, so that each stands in one place.
-_CONSTANTS = ("FORMAT", "MAX_JOBS", "MAX_BYTES", "DEFAULT_KEEP", "HISTORY", "KEPT_ERRORS")
+_CONSTANTS = (
+    "FORMAT",
+    "MAX_JOBS",
+    "MAX_BYTES",
+    "DEFAULT_KEEP",
+    "HISTORY",
+    "KEPT_ERRORS",
+    "KEEP_BEAT",
+    "MOST_NAMES",
+    "OTHER_NAMES",
+)
 
 
 def _read(name: str) -> str:
@@ -20,6 +30,6 @@ def script(name: str) -> tuple[bytes, str]:
     """A script's hash, and its text."""
     own = _read(name)
     needs = own.partition("\n")[0].removeprefix("-- needs:").split()
-    constants = "".join(f"local {constant} = {getattr(contract, constant)}\n" for constant in _CONSTANTS)
+    constants = "".join(f"local {constant} = {getattr(contract, constant)!r}\n" for constant in _CONSTANTS)
     text = "\n".join([constants, *map(_read, needs), own])
     return sha1(text.encode(), usedforsecurity=False).hexdigest().encode(), text

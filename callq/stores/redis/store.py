@@ -1,17 +1,30 @@
 """The contract on Redis: each method packs its arguments for one script, and unpacks the reply."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, Protocol
 
-from msgspec import convert, json
+from msgspec import convert, json, structs
 
 from callq.bodies import SMALL
 from callq.errors import StoreError
 from callq.stores import refusals
-from callq.stores.contract import Change, Cursor, Exchange, NewJob, Overview, Part, Record, Reply, Store
+from callq.stores.contract import (
+    SERIES,
+    Change,
+    Cursor,
+    Exchange,
+    Figure,
+    NewJob,
+    Overview,
+    Part,
+    Record,
+    Reply,
+    Series,
+    Store,
+)
 from callq.stores.redis.scripts import script
 from callq.stores.urls import Address
 from callq.tries import Claimed, State
@@ -71,7 +84,7 @@ class RedisStore(Store):
                 plain.setdefault(job.lease, []).append(job.id)
                 continue
             entry = {"id": job.id, "lease": job.lease, "state": each.state, "delay": each.delay}
-            entry |= {"used_try": each.used_try, "lost": each.lost}
+            entry |= {"used_try": each.used_try, "lost": each.lost, "began": each.began}
             for name, blob in ("result", each.result), ("error", each.error), ("body", each.body):
                 if blob is not None:
                     blobs.append(blob)
@@ -88,11 +101,12 @@ class RedisStore(Store):
             "stopping": request.stopping,
             "progress": request.progress,
             "beat": request.beat,
+            "figures": [(f.series, *SERIES[f.series], f.name, structs.astuple(f)[2:]) for f in request.figures],
         }
         text, runs, places, bodies = self._run("exchange", token, _encode({k: v for k, v in ask.items() if v}), *blobs)
         reply = _reply(text)
         taken = zip(places.decode().split(","), bodies, strict=False)
-        for name, count in zip(runs[::2], runs[1::2], strict=True):
+        for name, count in _pairs(runs):
             queue = name.decode()
             reply.jobs += [
                 Claimed(place[16:], queue, 0, 0, int(place[:13]), 1, token, body or b"")
@@ -134,8 +148,22 @@ class RedisStore(Store):
             found.update(name.decode() for name in pairs[::2])
         return sorted(found)
 
+    def children(self, job_id: str, limit: int) -> list[str]:
+        found = self._connection.call("SRANDMEMBER", f"{self._prefix}children:{job_id}", limit)
+        return sorted(child.decode() for child in found)
+
+    def figures(self, series: Series) -> list[tuple[int, list[Figure]]]:
+        return [
+            (bucket, [Figure(series, name.decode(), *map(int, sums.split())) for name, sums in _pairs(flat)])
+            for bucket, flat in self._run("figures", series, *SERIES[series])
+        ]
+
     def change(self, token: str, change: Change, ids: Sequence[str], only: State | None = None) -> list[str]:
-        return json.decode(self._run("change", token, change, only or "", *ids), type=list[str])
+        replies = json.decode(self._run("change", token, change, only or "", *ids), type=list[str])
+        # Workers would finish a wide cascade too, but there may be none.
+        while self._run("cascade"):
+            pass
+        return replies
 
     def pause(self, token: str, queue: str, paused: bool) -> None:
         self._run("control", token, "pause", queue, int(paused))
@@ -148,8 +176,7 @@ class RedisStore(Store):
 
     def cursors(self) -> tuple[int, dict[str, Cursor]]:
         now, flat = self._run("cursors")
-        pairs = zip(flat[::2], flat[1::2], strict=True)
-        return now, {name.decode(): json.decode(text, type=Cursor) for name, text in pairs}
+        return now, {name.decode(): json.decode(text, type=Cursor) for name, text in _pairs(flat)}
 
     def fire(self, token: str, name: str, seen: int, cursor: Cursor, jobs: Sequence[NewJob], overlap: bool) -> bool:
         ask = {"name": name, "seen": seen, "cursor": cursor, "overlap": overlap}
@@ -172,6 +199,10 @@ class RedisStore(Store):
 
     def close(self) -> None:
         self._connection.close()
+
+
+def _pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(flat[::2], flat[1::2], strict=True)
 
 
 def _claimed(text: str, queue: str, lease: str, body: bytes) -> Claimed:

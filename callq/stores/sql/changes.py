@@ -38,7 +38,7 @@ def insert(flow: Flow, jobs: Sequence[NewJob]) -> dict[int, str]:
     flow.db.many(_INSERT, list(values.values()))
     for row in rows.values():
         flow.tally(row, 1)
-    for child in flow.load(row.id for row in rows.values() if row.extra.waiting).values():
+    for child in flow.load(row.id for row in rows.values() if row.extra.waiting and not flow.borrowed).values():
         flow.review(child)
     return twins
 
@@ -50,6 +50,7 @@ def _new_row(flow: Flow, job: NewJob, rules: Rules, pushed: int) -> Row:
     extra.waiting = UNCOUNTED if rules.parents else None
     if extra.is_shared:
         flow.need_lock()
+        extra.wake = flow.now if flow.borrowed else None
     # The clock is rounded down, so the extra millisecond keeps a delay from ending early.
     due = rules.run_at or (rules.delay and flow.now + rules.delay + 1)
     since = due if due > flow.now else pushed
@@ -58,14 +59,13 @@ def _new_row(flow: Flow, job: NewJob, rules: Rules, pushed: int) -> Row:
 
 def _take_key(flow: Flow, row: Row, key: str, unwritten: Row | None) -> str | None:
     """Take a unique key, or replace the debounced job that has it. If neither can be, the twin's id is returned."""
-    holder = flow.holder(key)
-    if holder and holder != row.id:
-        return holder
+    # Locked first, so that it cannot start between the look at the key and the change.
     same = unwritten or (flow.load([row.id]).get(row.id) if row.extra.debounce else None)
-    if not same:
-        flow.db.execute("INSERT INTO {uniques} VALUES (?, ?)", key, row.id)
-        return None
+    holder = flow.take_key(key, row.id)
+    if not same or holder not in (None, row.id):
+        return holder
     if not holder:
+        flow.release_key(row)
         return ""
     row.extra.parent = same.extra.parent
     if not unwritten:
@@ -85,7 +85,8 @@ def change(flow: Flow, action: Change, ids: Sequence[str], only: State | None) -
     replies: dict[str, str] = {row.id: row.state for row in rows}
     chosen = [row for row in rows if only in (None, row.state)]
     if action == "delete":
-        flow.drop(chosen := [row for row in chosen if row.state != "running"])
+        replies |= {row.id: "needed" for row in chosen if only == "done" and flow.has_children(row)}
+        flow.drop(chosen := [row for row in chosen if replies[row.id] not in ("running", "needed")])
         replies |= {row.id: "ok" for row in chosen}
     else:
         replies |= {row.id: (_retry if action == "retry" else _cancel)(flow, row) for row in chosen}
@@ -96,14 +97,12 @@ def _retry(flow: Flow, row: Row) -> str:
     extra: Extra = row.extra
     if row.state not in ("failed", "cancelled"):
         return row.state
-    if extra.unique and (holder := flow.holder(extra.unique)):
-        return f"twin:{holder}"
     waiting = None if extra.waiting is None else flow.unfinished_parents(row)
     if waiting is None and extra.waiting is not None:
         return "parent"
+    if extra.unique and (holder := flow.take_key(extra.unique, row.id)):
+        return f"twin:{holder}"
     flow.edit(row)
-    if extra.unique:
-        flow.db.execute("INSERT INTO {uniques} VALUES (?, ?)", extra.unique, row.id)
     row.tries = row.lost = 0
     extra.waiting, extra.drop, extra.reason = waiting, None, ""
     flow.enqueue(row, flow.now)

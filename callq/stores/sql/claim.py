@@ -14,7 +14,8 @@ from callq.tries import Claimed
 _INLINE = 4096
 _PAGE = (
     f"SELECT seq, id, tries, since, size, lost > 0 OR extra IS NOT NULL, CASE WHEN size <= {_INLINE} THEN {{body}} END "
-    "FROM {jobs} WHERE state = 'ready' AND queue = ? ORDER BY precedence, since, seq LIMIT ? OFFSET ? {skip_locked}"
+    "FROM {jobs} {by_state} WHERE state = 'ready' AND queue = ? "
+    "ORDER BY precedence, since, seq LIMIT ? OFFSET ? {skip_locked}"
 )
 
 
@@ -116,6 +117,8 @@ class Claiming:
         self.limit = min(self.limit, self.claim.slots) if alone else self.limit
         self.room -= size
         self.suspects -= bool(row.lost)
+        if row.started:
+            flow.db.execute("UPDATE {jobs} SET progress = NULL WHERE id = ?", row.id)
         flow.edit(row)
         row.state, row.started, row.lease = "running", flow.now, self.token
         row.lease_ends, row.lease_length = flow.now + self.lease, self.lease
@@ -137,8 +140,8 @@ class Claiming:
         if plain:
             condition, values = by_seq([job.note for job in plain])
             flow.db.execute(
-                "{update} {jobs} SET state = 'running', precedence = 0, started = ?, lease = ?, lease_ends = ?, "
-                f"lease_length = ? WHERE {condition}",
+                "{update} {jobs} {by_seq} SET state = 'running', precedence = 0, progress = NULL, started = ?, "
+                f"lease = ?, lease_ends = ?, lease_length = ? WHERE {condition}",
                 *(flow.now, self.token, flow.now + self.lease, self.lease, *values),
             )
             for queue, count in Counter([job.queue for job in plain]).items():
@@ -155,7 +158,7 @@ def fill_bodies(flow: Flow, jobs: Sequence[Claimed]) -> None:
 
 def claim_again(flow: Flow, token: str, lease: int) -> list[Claimed]:
     """The reply to a claim was lost: give again what it took, as far as the lease still holds."""
-    rows = flow.select("state = 'running' AND lease = ? ORDER BY priority, since, seq", token)
+    rows = flow.select("state", "state = 'running' AND lease = ? ORDER BY priority, since, seq", token)
     for row in rows:
         flow.edit(row)
         row.lease_ends, row.lease_length = flow.now + lease, lease

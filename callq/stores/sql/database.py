@@ -2,8 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar, Literal, TypeVar
 
+from callq.errors import InvalidJob, StoreError
+from callq.stores import refusals
 from callq.stores.contract import FORMAT
 from callq.stores.sql import schema
 from callq.stores.urls import Address
@@ -13,16 +16,41 @@ T = TypeVar("T")
 Mode = Literal["read", "write", "work"]
 
 
+class NoTables(StoreError):
+    pass
+
+
 class Database(ABC):
     """One connection. Statements use "?" for a value, "{among}" for a list of them, and braces for WORDS and tables."""
 
-    WORDS: ClassVar[dict[str, str]]
+    WORDS: ClassVar[dict[str, str]] = {
+        "value": "%s",
+        "lock": "FOR UPDATE",
+        "skip_locked": "FOR UPDATE SKIP LOCKED",
+        "latest": "",
+        "update": "UPDATE",
+        "insert_new": "INSERT",
+        "if_new": "ON CONFLICT DO NOTHING",
+        "body": "body",
+        # Most indexes end in the row's own key without being told.
+        "then_seq": "",
+        "name": "TEXT",
+        "label": "TEXT",
+        "text": "TEXT",
+        "blob": "BLOB",
+    }
 
     def __init__(self, address: Address) -> None:
         self.address = address
         self.prefix = schema.prefix(address.settings.namespace)
         self._names = {table: f"{self.prefix}_{table}" for table in schema.TABLES} | self.WORDS
+        self._names |= {f"by_{index}": self.using(f"by_{index}") for index in ("state", "timer", "line")}
+        self._names |= {"by_id": self.using("id"), "by_seq": self.using("primary")}
         self._statements: dict[str, str] = {}
+
+    def using(self, index: str) -> str:
+        """What makes a statement read by this index, for a planner that needs telling."""
+        return ""
 
     def sql(self, template: str) -> str:
         if template not in self._statements:
@@ -40,7 +68,7 @@ class Database(ABC):
             + (f" WHERE {optional} IS NOT NULL" if optional else "")
             for name, table, columns, optional in schema.INDEXES
         ]
-        return [*tables, *indexes, self.sql(f"INSERT INTO {{meta}} VALUES (1, {FORMAT}, 0, 0) ON CONFLICT DO NOTHING")]
+        return [*tables, *indexes, self.sql(f"INSERT INTO {{meta}} VALUES (1, {FORMAT}, {{now}}, 0, 0) {{if_new}}")]
 
     @abstractmethod
     def transact(self, mode: Mode, work: Callable[[], T]) -> T:
@@ -61,6 +89,47 @@ class Database(ABC):
 
     def value(self, template: str, *values: object) -> Any:
         return next(iter(self.column(template, *values)), None)
+
+    def delete(self, table: str, column: str, values: list[Any]) -> None:
+        self.execute(f"DELETE FROM {{{table}}} WHERE {column} {{among}}", values)
+
+    def meta(self) -> tuple[int, int]:
+        """The time, and the count of restarts. It also checks that the tables are there, in a known format."""
+        for found, skew, restarts, clock in self.rows("SELECT format, skew, restarts, {now} FROM {meta}"):
+            if found > FORMAT:
+                raise refusals.newer_format(self.address, found)
+            return clock + skew, restarts
+        raise NoTables(f"The table {self.prefix}_meta is empty. Run: callq migrate")
+
+    @abstractmethod
+    def is_in_transaction(self, connection: Any) -> bool:
+        """Whether what runs on the application's connection now would wait for its commit."""
+
+    @abstractmethod
+    def within(self, connection: Any, work: Callable[[], T]) -> T:
+        """Run `work` on the application's connection. If it raises, the application's transaction is as it was."""
+
+    def in_savepoint(self, work: Callable[[], T]) -> T:
+        self.execute("SAVEPOINT callq")
+        try:
+            result = work()
+        except BaseException:
+            # A deadlock may have ended the whole transaction, and that error is the one to see.
+            with suppress(Exception):
+                self.execute("ROLLBACK TO SAVEPOINT callq")
+            raise
+        self.execute("RELEASE SAVEPOINT callq")
+        return result
+
+    def expect_driver(self, connection: object, *drivers: str) -> None:
+        if not any(kind.__module__.partition(".")[0] in drivers for kind in type(connection).__mro__):
+            raise InvalidJob(
+                f"connection= must be a {' or '.join(drivers)} connection, or SQLAlchemy's or Django's over one, "
+                f"not {type(connection).__module__}.{type(connection).__name__}."
+            )
+
+    def elsewhere(self) -> InvalidJob:
+        return InvalidJob(f"connection= is to another database than {self.address}, so no worker would find the job.")
 
     @abstractmethod
     def wake(self) -> None:

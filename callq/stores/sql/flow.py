@@ -62,8 +62,12 @@ class Flow(Rows):
             if row.extra.parent:
                 self._ended.append((row.id, False))
 
-    def holder(self, key: str) -> str | None:
-        return self.db.value("SELECT job FROM {uniques} WHERE name = ?", key)  # type: ignore[no-any-return]
+    def take_key(self, key: str, job_id: str) -> str | None:
+        """Take a unique key. If a job has it already, that one's id is returned."""
+        while not self.db.execute("{insert_new} INTO {uniques} VALUES (?, ?) {if_new}", key, job_id).rowcount:
+            if holder := self.db.value("SELECT job FROM {uniques} WHERE name = ? {latest}", key):
+                return str(holder)
+        return None
 
     def release_key(self, row: Row) -> None:
         if row.extra.unique:
@@ -73,6 +77,9 @@ class Flow(Rows):
         if row.extra.waiting is not None:
             self.db.execute("DELETE FROM {links} WHERE child = ?", row.id)
             row.extra.waiting = None
+
+    def has_children(self, row: Row) -> bool:
+        return bool(row.extra.parent and self.db.value("SELECT 1 FROM {links} WHERE parent = ? LIMIT 1", row.id))
 
     def unfinished_parents(self, row: Row) -> int | None:
         """How many of a job's parents are still to be done; None if one never will be."""
@@ -114,11 +121,11 @@ class Flow(Rows):
 
     def _admit(self, key: str) -> None:
         """Make the first job of each of a key's lines ready if the throttle lets it start, and blocked if not."""
-        ready = self.select("throttle = ? AND state = 'ready'", key)
+        ready = self.select("line", "throttle = ? AND state = 'ready'", key)
         fronts = {row.queue: row for row in ready}
         after = ""
         first = "throttle = ? AND state = 'blocked' AND queue > ? ORDER BY queue, priority, since, seq LIMIT 1"
-        while blocked := self.select(first, key, after):
+        while blocked := self.select("line", first, key, after):
             after = blocked[0].queue
             rival = fronts.get(after)
             if not rival or blocked[0].place < rival.place:
@@ -159,8 +166,15 @@ class Flow(Rows):
         while self._ended:
             self._tell_children(*self._ended.pop())
         self.flush()
-        if self.throttles:
+        if self.throttles and not self.borrowed:
             for key in list(self.throttles):
                 self._admit(key)
             self.flush()
             self.throttles.clear()
+
+    def close(self) -> None:
+        """The last step of a transaction that writes."""
+        self.commit()
+        self.save_counts()
+        if self.has_news:
+            self.db.wake()

@@ -7,8 +7,7 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from callq.stores import refusals
-from callq.stores.contract import DEFAULT_KEEP, FORMAT
+from callq.stores.contract import DEFAULT_KEEP
 from callq.stores.sql.database import Database
 from callq.tries import ENDED, State
 
@@ -41,7 +40,7 @@ class Extra(Struct, omit_defaults=True):
     @property
     def is_shared(self) -> bool:
         """Whether a change to the job can touch others."""
-        return bool(self.unique or self.throttle or self.parent or self.waiting is not None)
+        return bool(self.throttle or self.parent or self.waiting is not None)
 
 
 class Row(Struct, eq=False):
@@ -85,16 +84,16 @@ class NeedsLock(Exception):
 
 
 class Rows:
+    # In the application's transaction, which may last, no lock is taken. What needs one is left to upkeep.
+    borrowed = False
+
     def __init__(self, database: Database, locked: bool) -> None:
         self.db = database
         self.locked = locked or not database.WORDS["lock"]
         self.used_lock = False
         if locked and database.WORDS["lock"]:
             database.execute("SELECT id FROM {meta} {lock}")
-        found, skew, self.restarts, clock = database.rows("SELECT format, skew, restarts, {now} FROM {meta}")[0]
-        if found > FORMAT:
-            raise refusals.newer_format(database.address, found)
-        self.now: int = clock + skew
+        self.now, self.restarts = database.meta()
         self.counts: Counter[tuple[str, str]] = Counter()
         self.throttles: set[str] = set()
         self.has_news = False
@@ -103,7 +102,7 @@ class Rows:
 
     def need_lock(self) -> None:
         self.used_lock = True
-        if not self.locked:
+        if not self.locked and not self.borrowed:
             raise NeedsLock
 
     def adopt(self, values: Sequence[Any]) -> Row:
@@ -116,14 +115,14 @@ class Rows:
             self.loaded[row.id] = row
         return self.loaded[values[0]]
 
-    def select(self, condition: str, *values: object, lock: str = "{lock}") -> list[Row]:
-        found = self.db.rows(f"SELECT {COLUMNS} FROM {{jobs}} WHERE {condition} {lock}", *values)
+    def select(self, index: str, condition: str, *values: object, lock: str = "{lock}") -> list[Row]:
+        found = self.db.rows(f"SELECT {COLUMNS} FROM {{jobs}} {{by_{index}}} WHERE {condition} {lock}", *values)
         return [self.adopt(row) for row in found]
 
     def load(self, ids: Iterable[str]) -> dict[str, Row]:
         wanted = list(ids)
         if unknown := [job_id for job_id in wanted if job_id not in self.loaded]:
-            self.select("id {among}", unknown)
+            self.select("id", "id {among}", unknown)
         return {job_id: self.loaded[job_id] for job_id in wanted if job_id in self.loaded}
 
     def tally(self, row: Row, change: int) -> None:
@@ -144,7 +143,7 @@ class Rows:
         for row in rows:
             self.edit(row)
             del self._edited[row.id], self.loaded[row.id]
-        self.db.execute("DELETE FROM {jobs} WHERE id {among}", [row.id for row in rows])
+        self.db.delete("jobs", "id", [row.id for row in rows])
 
     def placing(self, row: Row) -> tuple[Any, ...]:
         """The values of: state, precedence, since, alarm, timer, throttle, extra."""
@@ -183,15 +182,15 @@ class Rows:
         totals.update(self.counts)
         return totals
 
-    def save_counts(self, may_merge: bool = True) -> None:
+    def save_counts(self) -> None:
         if not any(self.counts.values()):
             return
         # By chance, not by count, so that it also happens when each process writes only once.
-        if may_merge and os.urandom(1)[0] < 16:
+        if not self.borrowed and os.urandom(1)[0] < 16:
             old = self.db.rows("SELECT seq, queue, state, amount FROM {counts} {skip_locked}")
             for _, queue, state, amount in old:
                 self.counts[queue, state] += amount
-            self.db.execute("DELETE FROM {counts} WHERE seq {among}", [row[0] for row in old])
+            self.db.delete("counts", "seq", [row[0] for row in old])
         changes = [(*key, amount) for key, amount in self.counts.items() if amount]
         self.db.many("INSERT INTO {counts} (queue, state, amount) VALUES (?, ?, ?)", changes)
         self.counts.clear()

@@ -4,8 +4,9 @@ import re
 from zlib import crc32
 
 TABLES = {
-    # One row, which is also the lock that orders changes to unique keys, throttles and dependencies.
-    "meta": "id INTEGER PRIMARY KEY, format INTEGER NOT NULL, skew BIGINT NOT NULL, restarts BIGINT NOT NULL",
+    # One row, which is also the lock that orders changes to throttles and dependencies.
+    "meta": "id INTEGER PRIMARY KEY, format INTEGER NOT NULL, created BIGINT NOT NULL, skew BIGINT NOT NULL, "
+    "restarts BIGINT NOT NULL",
     # `precedence` is the priority while the job is ready, else 0, so that one index both claims and lists.
     # `since` is when the job became ready, will be due, or ended. `alarm` says what happens at `timer`.
     # `lease_length` is 0 once upkeep has marked the lease as lapsed.
@@ -28,14 +29,19 @@ TABLES = {
     "paused": "queue {label} PRIMARY KEY, paused SMALLINT NOT NULL",
     "schedules": "name {label} PRIMARY KEY, state {text} NOT NULL",
     "workers": "id {name} PRIMARY KEY, seen BIGINT NOT NULL, expires BIGINT NOT NULL, info {text} NOT NULL",
+    "figures": """
+        series {name} NOT NULL, bucket BIGINT NOT NULL, name {label} NOT NULL, done BIGINT NOT NULL,
+        retried BIGINT NOT NULL, failed BIGINT NOT NULL, run_micros BIGINT NOT NULL, wait_millis BIGINT NOT NULL,
+        PRIMARY KEY (series, bucket, name)
+    """,
     "receipts": "sender {name} PRIMARY KEY, turn BIGINT NOT NULL, expires BIGINT NOT NULL, reply {blob} NOT NULL",
 }
 
 # Name, table, columns, and the column that is null in the rows that the index may leave out.
 INDEXES = [
-    ("by_state", "jobs", "state, queue, precedence, since", None),
-    ("by_timer", "jobs", "alarm, timer", "alarm"),
-    ("by_line", "jobs", "throttle, state, queue, priority, since", "throttle"),
+    ("by_state", "jobs", "state, queue, precedence, since{then_seq}", None),
+    ("by_timer", "jobs", "alarm, timer{then_seq}", "alarm"),
+    ("by_line", "jobs", "throttle, state, queue, priority, since{then_seq}", "throttle"),
     ("by_child", "links", "child", None),
     ("by_expiry", "starts", "expires", None),
 ]

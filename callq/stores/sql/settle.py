@@ -46,7 +46,7 @@ def _settle_plain(flow: Flow, lease: str, queue: str, seqs: list[int]) -> int:
     # The lease stays on the row. If some rows were missed, it tells those that were not from another worker's.
     condition, values = by_seq(seqs)
     count: int = flow.db.execute(
-        f"{{update}} {{jobs}} SET state = 'done', tries = tries + 1, since = ?, alarm = {RECENT}, timer = ? "
+        f"{{update}} {{jobs}} {{by_seq}} SET state = 'done', tries = tries + 1, since = ?, alarm = {RECENT}, timer = ? "
         f"WHERE {condition} AND lease = ? AND extra IS NULL AND alarm IS NULL",
         *(flow.now, flow.now + DEFAULT_KEEP, *values, lease),
     ).rowcount
@@ -63,7 +63,7 @@ def _settle(flow: Flow, row: Row, outcome: Settlement) -> str:
         earlier = flow.db.value("SELECT errors FROM {jobs} WHERE id = ?", row.id) or b""
         errors = [*earlier.splitlines(), outcome.error][-KEPT_ERRORS:]
         flow.db.execute("UPDATE {jobs} SET errors = ? WHERE id = ?", b"\n".join(errors), row.id)
-    if outcome.state != "ready" or outcome.lost:
+    if outcome.began:
         row.extra.expires = None
     if outcome.state in ENDED:
         flow.finish(row, outcome.state)

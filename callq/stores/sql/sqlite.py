@@ -116,7 +116,7 @@ def _after_fork() -> None:
 
 
 class Sqlite(Database):
-    WORDS: ClassVar = {
+    WORDS: ClassVar = Database.WORDS | {
         "value": "?",
         "among": "IN (SELECT value FROM json_each(?))",
         # A write transaction holds the whole file.
@@ -128,16 +128,12 @@ class Sqlite(Database):
         # A column takes any type, and a body that someone edited by hand is likely to be text.
         "body": "CAST(body AS BLOB)",
         "serial": "INTEGER PRIMARY KEY",
-        "name": "TEXT",
-        "label": "TEXT",
-        "text": "TEXT",
-        "blob": "BLOB",
     }
 
     def __init__(self, address: Address, file: File) -> None:
         super().__init__(address)
         self._file = file
-        self._connection: sqlite3.Connection
+        self._cursor: sqlite3.Cursor
         self._seen: object = None
 
     def _locked(self, work: Callable[[], T]) -> T:
@@ -161,10 +157,10 @@ class Sqlite(Database):
 
     def transact(self, mode: Mode, work: Callable[[], T]) -> T:
         def attempt(mode: Mode = mode, first: Sequence[str] = ()) -> T:
-            self._connection = self._file.begin(mode)
-            with self._connection:
+            with self._file.begin(mode) as connection:
+                self._cursor = connection.cursor()
                 for statement in first:
-                    self._connection.execute(statement)
+                    self._cursor.execute(statement)
                 return work()
 
         def with_tables() -> T:
@@ -180,10 +176,29 @@ class Sqlite(Database):
     def execute(self, template: str, *values: object) -> Any:
         if "{among}" in template:
             values = tuple(json.encode(value).decode() if type(value) is list else value for value in values)
-        return self._connection.execute(self.sql(template), values)
+        return self._cursor.execute(self.sql(template), values)
 
     def many(self, template: str, rows: Sequence[Sequence[object]]) -> None:
-        self._connection.executemany(self.sql(template), rows)
+        self._cursor.executemany(self.sql(template), rows)
+
+    def is_in_transaction(self, connection: Any) -> bool:
+        self.expect_driver(connection, "sqlite3")
+        # `autocommit` came with Python 3.12, and is neither True nor False unless it was chosen.
+        commits_at_once = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
+        return connection.in_transaction or not commits_at_once
+
+    def within(self, connection: Any, work: Callable[[], T]) -> T:
+        # Nothing here uses callq's own connection, which would wait for the application's write lock.
+        self._cursor = connection.cursor()
+        self._cursor.row_factory = None
+        if os.path.realpath(self.rows("PRAGMA database_list")[0][2]) != self._file.path:
+            raise self.elsewhere()
+        if not connection.in_transaction:
+            self.execute("BEGIN IMMEDIATE")
+        if not self.rows("SELECT 1 FROM sqlite_master WHERE name = ?", f"{self.prefix}_meta"):
+            for statement in self.definitions():
+                self._cursor.execute(statement)
+        return self.in_savepoint(work)
 
     def wake(self) -> None:
         self._file.wakes += 1

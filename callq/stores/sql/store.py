@@ -5,23 +5,26 @@ from typing import Any, TypeVar
 
 from msgspec import json, structs
 
-from callq.errors import StoreError
 from callq.stores.contract import (
     EVERY_QUEUE,
     MAX_BYTES,
     Change,
     Cursor,
     Exchange,
+    Figure,
     NewJob,
     Overview,
     Part,
     Record,
     Reply,
+    Series,
     Store,
 )
-from callq.stores.sql import changes, claim, settle, upkeep
+from callq.stores.sql import changes, figures
 from callq.stores.sql.database import Database, Mode
+from callq.stores.sql.exchange import exchange
 from callq.stores.sql.flow import Flow
+from callq.stores.sql.receipts import Receipt
 from callq.stores.sql.rows import NeedsLock, read_extra
 from callq.tries import ENDED, State
 
@@ -44,10 +47,7 @@ class SqlStore(Store):
         def attempt() -> T:
             flow = Flow(self.db, self._expects_lock)
             result = work(flow)
-            flow.commit()
-            flow.save_counts()
-            if flow.has_news:
-                self.db.wake()
+            flow.close()
             self._expects_lock = flow.used_lock
             return result
 
@@ -73,11 +73,23 @@ class SqlStore(Store):
     def push(self, token: str, jobs: Sequence[NewJob]) -> dict[int, str]:
         return self._once(token, dict[int, str], lambda flow: changes.insert(flow, jobs))
 
+    def push_within(self, connection: Any, token: str, jobs: Sequence[NewJob]) -> dict[int, str]:
+        """`push`, in the application's transaction. If it has none open, that is an ordinary push."""
+
+        def insert() -> dict[int, str]:
+            flow = Flow(self.db, locked=False)
+            flow.borrowed = True
+            twins = changes.insert(flow, jobs)
+            flow.close()
+            return twins
+
+        return self.db.within(connection, insert) if self.db.is_in_transaction(connection) else self.push(token, jobs)
+
     def change(self, token: str, change: Change, ids: Sequence[str], only: State | None = None) -> list[str]:
         return self._once(token, list[str], lambda flow: changes.change(flow, change, ids, only))
 
     def exchange(self, token: str, request: Exchange) -> Reply:
-        return self._write("work", lambda flow: _exchange(flow, token, request))
+        return self._write("work", lambda flow: exchange(flow, token, request))
 
     def wait(self, seconds: float) -> bool:
         return self.db.wait(seconds)
@@ -87,7 +99,7 @@ class SqlStore(Store):
 
     def scan(self, state: State, queue: str, after: Record | None, limit: int, parts: Sequence[Part]) -> list[Record]:
         direction, beyond = (" DESC", "<") if state in ENDED else ("", ">")
-        select = f"SELECT {_RECORD} FROM {{jobs}} WHERE state = ? AND queue = ?"
+        select = f"SELECT {_RECORD} FROM {{jobs}} {{by_state}} WHERE state = ? AND queue = ?"
         order = f"ORDER BY precedence{direction}, since{direction}, seq{direction} LIMIT ?"
         # One comparison of whole rows would be shorter, but not every database seeks by it.
         steps: list[tuple[str, Sequence[object]]] = [("", ())]
@@ -129,6 +141,14 @@ class SqlStore(Store):
     def find(self, prefix: str) -> list[str]:
         select = "SELECT id FROM {jobs} WHERE id >= ? AND id < ? ORDER BY id LIMIT 2"
         return self._read(lambda flow: flow.db.column(select, prefix, f"{prefix}g"))
+
+    def children(self, job_id: str, limit: int) -> list[str]:
+        return self._read(
+            lambda flow: flow.db.column("SELECT child FROM {links} WHERE parent = ? LIMIT ?", job_id, limit)
+        )
+
+    def figures(self, series: Series) -> list[tuple[int, list[Figure]]]:
+        return self._read(lambda flow: figures.read(flow, series))
 
     def pause(self, token: str, queue: str, paused: bool) -> None:
         def record(flow: Flow) -> bool:
@@ -185,58 +205,6 @@ class SqlStore(Store):
         self.db.close()
 
 
-class Receipt:
-    """A sender's last write, and its reply if this one is the same."""
-
-    def __init__(self, flow: Flow, token: str) -> None:
-        self._flow = flow
-        self._sender, turn = token.split(":")
-        self._turn = int(turn)
-        self._last = flow.db.rows("SELECT turn, reply FROM {receipts} WHERE sender = ? {lock}", self._sender)
-        if self._last and self._last[0][0] > self._turn:
-            raise StoreError("This write was overtaken by a later one.")
-        self.reply: bytes | None = self._last[0][1] if self._last and self._last[0][0] == self._turn else None
-
-    def keep(self, reply: object) -> None:
-        self._flow.db.execute(
-            "UPDATE {receipts} SET turn = ?, expires = ?, reply = ? WHERE sender = ?"
-            if self._last
-            else "INSERT INTO {receipts} (turn, expires, reply, sender) VALUES (?, ?, ?, ?)",
-            *(self._turn, self._flow.now + 60_000, json.encode(reply), self._sender),
-        )
-
-
-def _exchange(flow: Flow, token: str, request: Exchange) -> Reply:
-    reply = Reply(flow.now, restarts=flow.restarts)
-    receipt = Receipt(flow, token)
-    settle.renew(flow, request, reply)
-    flow.flush()
-    if receipt.reply is None:
-        settle.settle(flow, request.settle, reply)
-    else:
-        reply.overruled = json.decode(receipt.reply)
-        reply.jobs = claim.claim_again(flow, token, request.lease)
-    flow.commit()
-    if request.beat:
-        upkeep.beat(flow, request.beat, request.lease)
-    if request.upkeep:
-        upkeep.recover(flow, reply)
-    if request.upkeep or request.settle:
-        reply.behind = upkeep.trim_recent(flow, by_age=request.upkeep) | upkeep.empty_trash(flow)
-    if (due := upkeep.next_timer(flow)) and due <= flow.now:
-        upkeep.run_timers(flow)
-    if request.claim and receipt.reply is None:
-        reply.jobs = claim.Claiming(flow, request.claim, token, request.lease).run()
-    if due or (request.claim and len(reply.jobs) < request.claim.slots):
-        reply.next_due = -1 if (due := upkeep.next_timer(flow)) is None else max(due - flow.now, 0)
-    # An empty look writes nothing, or idle workers on SQLite would keep waking each other.
-    if request.settle or reply.jobs:
-        receipt.keep(reply.overruled)
-    if request.upkeep:
-        upkeep.sweep(flow)
-    return reply
-
-
 def _overview(flow: Flow) -> Overview:
     overview = Overview(flow.now)
     for (queue, state), count in flow.totals().items():
@@ -254,5 +222,6 @@ def _overview(flow: Flow) -> Overview:
             floor, since = found[0]
             overview.oldest_ready[queue] = min(since, overview.oldest_ready.get(queue, since))
     overview.paused = {queue: bool(paused) for queue, paused in flow.db.rows("SELECT queue, paused FROM {paused}")}
-    overview.workers = list(flow.db.rows("SELECT seen, info FROM {workers} WHERE expires > ?", flow.now))
+    workers = flow.db.rows("SELECT seen, info FROM {workers} WHERE expires > ?", flow.now)
+    overview.workers = [(seen, info) for seen, info in workers]
     return overview

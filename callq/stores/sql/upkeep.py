@@ -1,6 +1,6 @@
 """Due jobs, lapsed leases and old history, each in bounded steps."""
 
-from callq.stores.contract import HISTORY, MAX_JOBS, Beat, Reply
+from callq.stores.contract import HISTORY, KEEP_BEAT, MAX_JOBS, Beat, Reply
 from callq.stores.sql.flow import Flow
 from callq.stores.sql.rows import RECENT, RECENT_COUNT, TRASH, WAKE
 
@@ -12,14 +12,16 @@ def next_timer(flow: Flow) -> int | None:
 
 
 def run_timers(flow: Flow) -> None:
-    for row in flow.select(f"alarm = {WAKE} AND timer <= ? ORDER BY timer, seq LIMIT {MAX_JOBS}", flow.now, lock=_SKIP):
+    for row in flow.select(
+        "timer", f"alarm = {WAKE} AND timer <= ? ORDER BY timer, seq LIMIT {MAX_JOBS}", flow.now, lock=_SKIP
+    ):
         flow.review(row)
     flow.commit()
 
 
 def recover(flow: Flow, reply: Reply) -> None:
     """A lapsed lease is first marked. After an outage of the store, that gives its worker time to come back."""
-    for row in flow.select(f"state = 'running' AND lease_ends <= ? LIMIT {MAX_JOBS}", flow.now, lock=_SKIP):
+    for row in flow.select("state", f"state = 'running' AND lease_ends <= ? LIMIT {MAX_JOBS}", flow.now, lock=_SKIP):
         flow.edit(row)
         if row.lease_length:
             row.lease_ends, row.lease_length = flow.now + -(-row.lease_length // 3), 0
@@ -40,13 +42,13 @@ def trim_recent(flow: Flow, by_age: bool) -> bool:
     if excess <= 0 and not by_age:
         return False
     found = flow.db.rows(
-        f"SELECT seq, id, queue, state, extra FROM {{jobs}} WHERE alarm = {RECENT} AND timer <= ? "
+        f"SELECT seq, id, queue, state, extra FROM {{jobs}} {{by_timer}} WHERE alarm = {RECENT} AND timer <= ? "
         f"ORDER BY timer, seq LIMIT ? {_SKIP}",
         *((2**62, min(excess, MAX_JOBS)) if excess > 0 else (flow.now, MAX_JOBS)),
     )
     plain = [seq for seq, _, _, _, extra in found if extra is None]
     if plain:
-        flow.db.execute("DELETE FROM {jobs} WHERE seq {among}", plain)
+        flow.db.delete("jobs", "seq", plain)
         flow.counts.subtract((queue, state) for _, _, queue, state, extra in found if extra is None)
         flow.counts[RECENT_COUNT] -= len(plain)
     if len(plain) < len(found):
@@ -56,10 +58,10 @@ def trim_recent(flow: Flow, by_age: bool) -> bool:
 
 
 def empty_trash(flow: Flow) -> bool:
-    rows = flow.select(f"alarm = {TRASH} AND timer <= ? ORDER BY timer LIMIT {MAX_JOBS}", flow.now, lock=_SKIP)
+    rows = flow.select("timer", f"alarm = {TRASH} AND timer <= ? ORDER BY timer LIMIT {MAX_JOBS}", flow.now, lock=_SKIP)
     unneeded = []
     for row in rows:
-        if row.extra.parent and flow.db.value("SELECT 1 FROM {links} WHERE parent = ? LIMIT 1", row.id):
+        if flow.has_children(row):
             flow.edit(row)
             row.extra.drop = flow.now + 60_000
         else:
@@ -72,14 +74,20 @@ def empty_trash(flow: Flow) -> bool:
 
 def sweep(flow: Flow) -> None:
     """Clear the small tables of what has lapsed. Rows that another transaction holds can wait."""
-    for table, key in ("{receipts}", "sender"), ("{workers}", "id"), ("{starts}", "throttle"):
-        lapsed = flow.db.column(f"SELECT {key} FROM {table} WHERE expires <= ? LIMIT {MAX_JOBS} {_SKIP}", flow.now)
-        if lapsed:
-            flow.db.execute(f"DELETE FROM {table} WHERE {key} {{among}} AND expires <= ?", list(set(lapsed)), flow.now)
+    for table, key in ("receipts", "sender"), ("workers", "id"):
+        if lapsed := flow.db.column(
+            f"SELECT {key} FROM {{{table}}} WHERE expires <= ? LIMIT {MAX_JOBS} {_SKIP}", flow.now
+        ):
+            flow.db.delete(table, key, lapsed)
+    lapsed_starts = f"SELECT throttle, turn FROM {{starts}} WHERE expires <= ? LIMIT {MAX_JOBS} {_SKIP}"
+    for throttle, turn in dict(sorted(map(tuple, flow.db.rows(lapsed_starts, flow.now)))).items():
+        flow.db.execute(
+            "DELETE FROM {starts} WHERE throttle = ? AND turn <= ? AND expires <= ?", throttle, turn, flow.now
+        )
 
 
-def beat(flow: Flow, beat: Beat, lease: int) -> None:
+def beat(flow: Flow, beat: Beat) -> None:
     flow.db.execute("DELETE FROM {workers} WHERE id = ?", beat.worker)
     if beat.info:
-        entry = beat.worker, flow.now, flow.now + max(lease, 5000), beat.info
+        entry = beat.worker, flow.now, flow.now + KEEP_BEAT, beat.info
         flow.db.execute("INSERT INTO {workers} VALUES (?, ?, ?, ?)", *entry)

@@ -1,6 +1,6 @@
 -- Every key begins with KEYS[1], "namespace:{namespace}:", so a namespace lives in one Cluster slot.
 --
---   meta                    hash    format, seq (the last one given out), skew, restarts, squeeze
+--   meta                    hash    format, seq (the last one given out), skew, restarts, squeeze, ending
 --   bodies                  hash    id: the job's JSON
 --   origins                 hash    id: seq .. priority .. " " .. queue. A seq is the push's time in microseconds, made unique
 --   states                  hash    id: "state tries lost at started lease queue\n" .. JSON extras, if it has any
@@ -21,20 +21,23 @@
 --   trash                   zset    other ended ids, and "#" .. a rate log's name, scored by when they go
 --   unique                  hash    key: the id that holds it
 --   parents:ID, children:ID set     ids
+--   untold:ID               zset    the children that have yet to hear how a parent ends, by seq
+--   ending                  list    parents that have ended, with children still untold
 --   line:KEY:QUEUE          zset    the places of a throttle key's waiting jobs. Only the first may be ready
 --   fronts:KEY              hash    queue: the id at the front of its line
 --   busy:KEY                set     a throttle key's running ids
 --   starts:KEY              list    a throttle key's last start times
 --   schedules               hash    name: cursor
 --   workers, alive          hash, zset    worker: its last beat; and when that lapses
+--   figures:SERIES:BUCKET   hash    name: "done retried failed run_micros wait_millis"
 --   news                    stream  one entry, replaced to wake idle workers
---   sender:ID               string  a sender's last sequence number and reply. The only key with a TTL
+--   sender:ID               string  a sender's last sequence number and reply. Only this and `figures` have a TTL
 --
 -- A plain job is small, has no rules and has not run. Its place is seq .. id, its `at` is "-", and it has no entry in
 -- `states` until it is claimed. So a whole batch shares one state string, and is handled without being parsed.
 
 local call, prefix = redis.call, KEYS[1]
-local meta = call('HMGET', prefix .. 'meta', 'format', 'seq', 'skew', 'restarts', 'squeeze')
+local meta = call('HMGET', prefix .. 'meta', 'format', 'seq', 'skew', 'restarts', 'squeeze', 'ending')
 if meta[1] and tonumber(meta[1]) > FORMAT then
   return redis.error_reply('CALLQ_FORMAT ' .. meta[1])
 end

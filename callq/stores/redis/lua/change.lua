@@ -8,18 +8,14 @@ function changes.retry(job)
   if job.state ~= 'failed' and job.state ~= 'cancelled' then
     return job.state
   end
-  local holder = x.unique and call('HGET', prefix .. 'unique', x.unique)
-  if holder then
-    return 'twin:' .. holder
-  end
-  local waiting = x.waiting and unfinished(load(call('SMEMBERS', prefix .. 'parents:' .. job.id)))
+  local waiting = x.waiting and unfinished(job, load(call('SMEMBERS', prefix .. 'parents:' .. job.id)))
   if waiting == false then
     return 'parent'
   end
-  edit(job)
-  if x.unique then
-    call('HSET', prefix .. 'unique', x.unique, job.id)
+  if x.unique and call('HSETNX', prefix .. 'unique', x.unique, job.id) == 0 then
+    return 'twin:' .. call('HGET', prefix .. 'unique', x.unique)
   end
+  edit(job)
   job.tries, job.lost, x.waiting, x.drop, x.reason = 0, 0, waiting, nil, nil
   enqueue(job, now)
 end
@@ -38,6 +34,8 @@ end
 function changes.delete(job)
   if job.state == 'running' then
     return job.state
+  elseif ARGV[3] == 'done' and call('EXISTS', prefix .. 'children:' .. job.id) == 1 then
+    return 'needed'
   end
   drop(job)
 end

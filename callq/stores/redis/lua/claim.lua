@@ -58,6 +58,10 @@ local function start(job)
   job.state, job.started, job.lease = 'running', NOW, token
   add_job(job)
   local x = job.x
+  if x.progress then
+    x.progress = nil
+    call('HDEL', prefix .. 'progress', job.id)
+  end
   if x.debounce then
     release_key(job)
   end

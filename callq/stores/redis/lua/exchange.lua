@@ -18,6 +18,9 @@ if before then
   claim_again()
 else
   settle_all()
+  if ask.figures then
+    add_figures()
+  end
 end
 commit()
 if ask.beat then
@@ -43,6 +46,7 @@ if ask.claim and not before then
   claim_jobs(ask.claim)
 end
 due = (due or ask.claim and #taken < ask.claim.slots) and next_timer()
+due = meta[6] == '1' and now or due
 reply.next_due = due and math.max(due - now, 0) or nil
 reply.behind = behind or nil
 

@@ -1,6 +1,11 @@
 -- The changes of state, with what each means for unique keys, dependencies and throttles.
 
-local ended_parents, emptied = {}, {}
+local emptied, has_ending = {}, meta[6] == '1'
+
+local function announce_end(parent)
+  call('RPUSH', prefix .. 'ending', parent.id)
+  has_ending = true
+end
 
 -- Put a job among the waiting ones. `due` is in milliseconds; without it the job keeps its place.
 local function enqueue(job, due)
@@ -26,6 +31,7 @@ local function unlink(job)
   if job.x.waiting then
     for _, parent in ipairs(call('SMEMBERS', prefix .. 'parents:' .. job.id)) do
       call('SREM', prefix .. 'children:' .. parent, job.id)
+      call('ZREM', prefix .. 'untold:' .. parent, job.id)
     end
     call('DEL', prefix .. 'parents:' .. job.id)
     job.x.waiting = nil
@@ -49,7 +55,7 @@ local function finish(job, state, reason)
     later(additions, 'RPUSH', 'recent', job.id)
   end
   if x.parent then
-    ended_parents[#ended_parents + 1] = job
+    announce_end(job)
   end
 end
 
@@ -72,45 +78,60 @@ local function drop(job)
     call('DEL', prefix .. 'errors:' .. job.id)
   end
   if job.x.parent then
-    ended_parents[#ended_parents + 1] = job
+    local children, untold = prefix .. 'children:' .. job.id, prefix .. 'untold:' .. job.id
+    call('ZUNIONSTORE', untold, '2', untold, children, 'AGGREGATE', 'MAX')
+    call('UNLINK', children)
+    announce_end(job)
   end
 end
 
--- How many of these parents are still to be done; false if one never will be.
-local function unfinished(parents)
+-- How many of a job's parents are still to be done; false if one never will be.
+local function unfinished(job, parents)
   local count = 0
   for _, parent in ipairs(parents) do
     if not parent or parent.state == 'cancelled' then
       return false
+    elseif parent.state == 'done' then
+      call('ZREM', prefix .. 'untold:' .. parent.id, job.id)
+    else
+      call('ZADD', prefix .. 'untold:' .. parent.id, job.seq, job.id)
+      count = count + 1
     end
-    count = count + (parent.state == 'done' and 0 or 1)
   end
   return count
 end
 
-local function tell_children(parent)
-  local key = prefix .. 'children:' .. parent.id
-  local children = {}
-  for _, child in ipairs(load(call('SMEMBERS', key))) do
-    children[#children + 1] = child or nil
-  end
-  table.sort(children, function(a, b) return a.seq < b.seq end)
-  for _, child in ipairs(children) do
-    if parent.state ~= 'done' then
-      if not ENDED[child.state] and child.state ~= 'running' then
+-- Pass on the ends of parents, to a bounded number of children. Returns whether any are left for the next call.
+local function tell_children()
+  local budget = MAX_JOBS
+  while budget > 0 do
+    local id = call('LINDEX', prefix .. 'ending', '0')
+    if not id then
+      return false
+    end
+    local parent = load({id})[1]
+    local is_done = parent and parent.state == 'done'
+    -- A cancelled parent may have been retried since.
+    local has_ended = not parent or is_done or parent.state == 'cancelled'
+    local ids = has_ended and call('ZRANGE', prefix .. 'untold:' .. id, '0', digits(budget - 1)) or {}
+    if #ids < budget then
+      call('LPOP', prefix .. 'ending')
+    end
+    in_parts('ZREM', 'untold:' .. id, ids)
+    for _, child in ipairs(load(ids)) do
+      if child and not is_done and not ENDED[child.state] and child.state ~= 'running' then
         finish(child, 'cancelled', 'parent')
-      end
-    elseif child.state == 'blocked' and child.x.waiting > 0 then
-      edit(child)
-      child.x.waiting = child.x.waiting - 1
-      if child.x.waiting == 0 then
-        enqueue(child, child.at == child.seq and now or millis(child))
+      elseif child and is_done and child.state == 'blocked' then
+        edit(child)
+        child.x.waiting = child.x.waiting - 1
+        if child.x.waiting == 0 then
+          enqueue(child, child.at == child.seq and now or millis(child))
+        end
       end
     end
+    budget = budget - #ids - 1
   end
-  if parent.state == 'gone' then
-    call('DEL', key)
-  end
+  return true
 end
 
 -- Make the first job of each of a key's lines ready if the throttle lets it start, and blocked if not.
@@ -152,8 +173,13 @@ end
 
 -- Write every change, and those that follow from them.
 local function commit()
-  while #ended_parents > 0 do
-    tell_children(table.remove(ended_parents))
+  if has_ending then
+    has_ending = false
+    local is_behind = tell_children() and '1' or '0'
+    if is_behind ~= (meta[6] or '0') then
+      meta[6] = is_behind
+      call('HSET', prefix .. 'meta', 'ending', is_behind)
+    end
   end
   flush()
   if next(throttles) then

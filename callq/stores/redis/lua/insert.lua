@@ -25,7 +25,7 @@ local function link(job, ids)
       end
     end
   end
-  return unfinished(parents)
+  return unfinished(job, parents)
 end
 
 local function insert(id, queue, priority, rules, small, body, seq)

@@ -42,7 +42,7 @@ local function settle(job, outcome)
   if outcome.body then
     later(additions, 'HSET', 'bodies', job.id, ARGV[2 + outcome.body])
   end
-  if outcome.state ~= 'ready' or outcome.lost then
+  if outcome.began then
     job.x.expires = nil
   end
   if ENDED[outcome.state] then

@@ -123,10 +123,30 @@ local function beat()
   if ask.beat.info == '' then
     call('ZADD', prefix .. 'alive', '0', worker)
   else
-    call('ZADD', prefix .. 'alive', digits(now + math.max(ask.lease, 5000)), worker)
+    call('ZADD', prefix .. 'alive', digits(now + KEEP_BEAT), worker)
     call('HSET', prefix .. 'workers', worker, NOW .. ' ' .. ask.beat.info)
   end
   local gone = call('ZRANGEBYSCORE', prefix .. 'alive', '-inf', NOW, 'LIMIT', '0', MAX_JOBS)
   in_parts('ZREM', 'alive', gone)
   in_parts('HDEL', 'workers', gone)
+end
+
+-- Each figure is a series, a bucket's span, how many are kept, a name, and the amounts to add.
+local function add_figures()
+  for _, figure in ipairs(ask.figures) do
+    local series, span, kept, name, amounts = unpack(figure)
+    local key = prefix .. 'figures:' .. series .. ':' .. digits(math.floor(now / span))
+    if call('HLEN', key) >= MOST_NAMES and call('HEXISTS', key, name) == 0 then
+      name = OTHER_NAMES
+    end
+    local i = 0
+    for old in (call('HGET', key, name) or '0 0 0 0 0'):gmatch('%S+') do
+      i = i + 1
+      amounts[i] = digits(amounts[i] + old)
+    end
+    call('HSET', key, name, table.concat(amounts, ' '))
+    if kept > 1 then
+      call('PEXPIRE', key, digits(span * kept))
+    end
+  end
 end

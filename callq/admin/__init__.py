@@ -1,0 +1,54 @@
+"""See and steer a queue from code. The commands and the dashboard are thin fronts over this.
+
+Every function takes `client`, which defaults to the module-level one. None imports or unpickles anything from a job.
+"""
+
+from callq.admin.changes import Changed, cancel, count, delete, purge, retry
+from callq.admin.figures import Activity, callbacks, history, totals
+from callq.admin.listing import Filter, Page, family, find, job, jobs, peek
+from callq.admin.queues import (
+    QueueStatus,
+    RunningJob,
+    Status,
+    WorkerStatus,
+    migrate,
+    pause,
+    restart,
+    resume,
+    schema,
+    status,
+)
+from callq.admin.timetable import ScheduleStatus, list_schedules, run_schedule
+
+__all__ = [
+    "Activity",
+    "Changed",
+    "Filter",
+    "Page",
+    "QueueStatus",
+    "RunningJob",
+    "ScheduleStatus",
+    "Status",
+    "WorkerStatus",
+    "callbacks",
+    "cancel",
+    "count",
+    "delete",
+    "family",
+    "find",
+    "history",
+    "job",
+    "jobs",
+    "list_schedules",
+    "migrate",
+    "pause",
+    "peek",
+    "purge",
+    "restart",
+    "resume",
+    "retry",
+    "run_schedule",
+    "schema",
+    "status",
+    "totals",
+]

@@ -1,0 +1,167 @@
+"""Find jobs, and describe them."""
+
+import heapq
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, zip_longest
+from typing import Any, get_args
+
+from msgspec import Struct, json
+
+from callq import api, bodies, callables, info, options
+from callq.admin.queues import overview_of, status
+from callq.client import Client
+from callq.errors import JobNotFound, SettingsError, suggestion
+from callq.handle import not_found
+from callq.info import JobInfo
+from callq.stores.contract import Part, Record
+from callq.tries import ENDED, STATES, State
+
+# Jobs are read and changed this many at a time, so that no call holds the store for long.
+STEP = 500
+# With no state named, jobs are listed by how much they are likely to matter.
+_ORDER: tuple[State, ...] = ("running", "failed", "ready", "scheduled", "blocked", "cancelled", "done")
+
+
+class Filter(Struct, frozen=True, kw_only=True):
+    """Which jobs. `callback` is a name or a glob; `text` is looked for in the stored job and its errors."""
+
+    state: State | Sequence[State] | None = None
+    queue: str | None = None
+    callback: str | None = None
+    text: str | None = None
+
+    def states(self, default: Sequence[State]) -> Sequence[State]:
+        named = [self.state] if isinstance(self.state, str) else self.state or default
+        for state in named:
+            if state not in get_args(State):
+                raise SettingsError(f'There is no state "{state}". {suggestion(state, STATES)}')
+        return named
+
+    def parts(self) -> list[Part]:
+        return ["body", "errors"] if self.text else ["body"] if self.callback else []
+
+    def accepts(self, record: Record) -> bool:
+        if self.callback and not callables.matches(bodies.header(record.body).callback, self.callback):
+            return False
+        if not self.text:
+            return True
+        stored = b" ".join([record.id.encode(), record.body, *record.errors]).decode(errors="replace").lower()
+        # As typed, to find a piece of the JSON; and as JSON spells it, to find a quote or a backslash in a value.
+        return any(form.lower() in stored for form in (self.text, json.encode(self.text).decode()[1:-1]))
+
+
+class Page(Struct):
+    """`more` is true if another page follows. `complete` is false if a search stopped at its `budget`."""
+
+    jobs: list[JobInfo]
+    more: bool
+    complete: bool
+
+
+def _queue_records(client: Client, state: State, queue: str, parts: Sequence[Part], size: int) -> Iterator[Record]:
+    last = None
+    while page := client.link.read(lambda store: store.scan(state, queue, last, size, parts)):  # noqa: B023
+        yield from page
+        last, size = page[-1], min(size * 4, STEP)
+
+
+def records_of(
+    client: Client, which: Filter, states: Sequence[State], parts: Sequence[Part], size: int
+) -> Iterator[Record]:
+    """Every job in these states and the filter's queue: waiting ones from the front, ended ones from the newest."""
+    if set(states) != {"failed"}:
+        client.link.need("listing or changing jobs that have not failed")
+    counts = overview_of(client).counts
+    for state in states:
+        queues = [queue for queue in counts if counts[queue].get(state) and which.queue in (None, queue)]
+        lines = [_queue_records(client, state, queue, parts, size // len(queues) + 2) for queue in queues]
+        yield from heapq.merge(*lines, key=lambda record: record.position, reverse=state in ENDED)
+
+
+def _failed(client: Client) -> Iterator[Record]:
+    """The only jobs that a Broker can show."""
+    return records_of(client, Filter(), ["failed"], ["body", "errors"], STEP)
+
+
+def _described(client: Client, records: Iterable[Record]) -> list[JobInfo]:
+    return [client.describe(record) for record in records]
+
+
+def jobs(
+    which: Filter | None = None,
+    *,
+    limit: int = 50,
+    page: int = 1,
+    budget: int | None = None,
+    client: Client | None = None,
+) -> Page:
+    """One page of the jobs that match, having looked at no more than `budget` of them."""
+    client, which = api.loaded(client), which or Filter()
+    records = records_of(
+        client,
+        which,
+        which.states(_ORDER if client.link.address.kind.is_store else ["failed"]),
+        ["body", "errors"],
+        min(limit, STEP),
+    )
+    found = list(islice(filter(which.accepts, islice(records, budget)), (page - 1) * limit, page * limit + 1))
+    more = len(found) > limit
+    return Page(_described(client, found[:limit]), more, complete=more or next(records, None) is None)
+
+
+def peek(queue: str | None = None, *, limit: int = 10, client: Client | None = None) -> list[JobInfo]:
+    """The jobs that run next. With no queue named, those that are not paused take turns, as they do in a worker."""
+    client = api.loaded(client)
+    client.link.need("peeking")
+    names = [queue] if queue else [each.name for each in status(client=client).queues if each.ready and not each.paused]
+    size = min(limit // max(len(names), 1) + 1, STEP)
+    lines = [_queue_records(client, "ready", name, ["body", "errors"], size) for name in names[:limit]]
+    return _described(client, islice((record for turn in zip_longest(*lines) for record in turn if record), limit))
+
+
+def find(prefix: str, *, client: Client | None = None) -> str:
+    """The full id of the one job whose id begins so."""
+    client, prefix = api.loaded(client), prefix.strip().lower()
+    if options.is_id(prefix):
+        return prefix
+    if not re.fullmatch("[0-9a-f]{1,31}", prefix):
+        raise not_found(prefix)
+    if client.link.address.kind.is_store:
+        found = client.link.read(lambda store: store.find(prefix))
+    else:
+        found = [record.id for record in _failed(client) if record.id.startswith(prefix)]
+    if len(found) > 1:
+        raise JobNotFound(f"{prefix} is ambiguous: {found[0]} and {found[1]} both begin so. Give more of the id.")
+    if not found:
+        raise not_found(prefix)
+    return str(found[0])
+
+
+def job(job_id: str, *, client: Client | None = None) -> tuple[JobInfo, Any]:
+    """One job, by its id or the start of it, and its result."""
+    client = api.loaded(client)
+    full = find(job_id, client=client)
+    if client.link.address.kind.is_store:
+        record = client.records([full], ["body", "result", "errors"]).get(full)
+    else:
+        record = next((record for record in _failed(client) if record.id == full), None)
+    if not record:
+        raise not_found(job_id)
+    return client.describe(record), bodies.preview_result(record.result)
+
+
+def family(job: JobInfo, *, limit: int = 50, client: Client | None = None) -> tuple[list[JobInfo], list[JobInfo]]:
+    """Up to `limit` of the jobs that this one depends on, and of the unfinished ones that depend on it."""
+    client = api.loaded(client)
+    if not client.link.address.kind.is_store:
+        return [], []
+    parents = named[:limit] if isinstance(named := job.options.get("depends_on"), list) else []
+    children = client.link.read(lambda store: store.children(job.id, limit))
+    found = {
+        record.id: info.describe(record)
+        for record in client.records([*parents, *children], ["body", "errors"]).values()
+    }
+    return [found[each] for each in parents if options.is_id(each) and each in found], [
+        found[each] for each in children if each in found
+    ]

@@ -1,0 +1,121 @@
+"""Queues and workers: how they stand, and the switches on them."""
+
+from typing import Any
+
+from msgspec import Struct, json
+
+from callq import api, options
+from callq.client import Client
+from callq.errors import SettingsError
+from callq.stores.contract import EVERY_QUEUE, Overview
+
+
+class QueueStatus(Struct):
+    """A queue's jobs by state. `oldest_ready` is how many seconds the oldest ready one has waited."""
+
+    name: str
+    ready: int = 0
+    scheduled: int = 0
+    blocked: int = 0
+    running: int = 0
+    failed: int = 0
+    done: int = 0
+    cancelled: int = 0
+    paused: bool = False
+    oldest_ready: float | None = None
+
+
+class RunningJob(Struct):
+    id: str
+    callback: str
+    queue: str
+    seconds: float
+    progress: str
+
+
+class WorkerStatus(Struct):
+    """A live worker. No `queues` means all; `silence` is the seconds since it was last in touch."""
+
+    id: str
+    name: str
+    host: str
+    pid: int
+    queues: list[str]
+    runners: int
+    concurrency: int
+    uptime: float
+    stopping: bool
+    running: int
+    jobs: list[RunningJob]
+    done: int
+    failed: int
+    lease: float
+    # For how long it has had no runner that is ready.
+    unstaffed: float
+    silence: float = 0
+
+
+class Status(Struct):
+    queues: list[QueueStatus]
+    workers: list[WorkerStatus]
+    paused: bool
+
+
+def overview_of(client: Client) -> Overview:
+    return client.link.read(lambda store: store.overview())  # type: ignore[no-any-return]
+
+
+def status(*, with_silent: bool = False, client: Client | None = None) -> Status:
+    """The queues and the live workers; `with_silent` adds those that have not been heard from for a lease."""
+    overview = overview_of(api.loaded(client))
+    everything = overview.paused.get(EVERY_QUEUE, False)
+    queues = []
+    for name in sorted({*overview.counts, *overview.paused} - {EVERY_QUEUE}):
+        counts: dict[Any, Any] = overview.counts.get(name, {})
+        queues.append(QueueStatus(name, **counts, paused=overview.paused.get(name, everything)))
+        if name in overview.oldest_ready:
+            queues[-1].oldest_ready = max(overview.now - overview.oldest_ready[name], 0) / 1000
+    # A restarted container's worker has the host and the pid of the one before it.
+    latest = {}
+    for seen, text in sorted(overview.workers):
+        worker = json.decode(text, type=WorkerStatus)
+        worker.silence, latest[worker.host, worker.pid] = max(overview.now - seen, 0) / 1000, worker
+    workers = [each for each in latest.values() if with_silent or each.silence <= max(each.lease, 5)]
+    return Status(queues, sorted(workers, key=lambda worker: worker.name), everything)
+
+
+def _set_paused(queue: str | None, paused: bool, client: Client | None) -> None:
+    try:
+        name = EVERY_QUEUE if queue is None else options.queue(queue)
+    except ValueError as error:
+        raise SettingsError(f"The queue {error}.") from None
+    link = api.loaded(client).link
+    link.need("pausing")
+    link.write(lambda store, token: store.pause(token, name, paused))
+
+
+def pause(queue: str | None = None, *, client: Client | None = None) -> None:
+    """Stop workers from claiming from a queue, or from all. Running jobs finish, and pushes go on."""
+    _set_paused(queue, True, client)
+
+
+def resume(queue: str | None = None, *, client: Client | None = None) -> None:
+    _set_paused(queue, False, client)
+
+
+def restart(*, client: Client | None = None) -> None:
+    """Have every worker that is now running finish its jobs and exit, for its service manager to start again."""
+    link = api.loaded(client).link
+    link.need("`restart`; send each worker SIGTERM")
+    link.write(lambda store, token: store.restart(token))
+
+
+def schema(*, client: Client | None = None) -> list[str]:
+    """The statements that make a SQL store's tables; none for other stores. It does not connect."""
+    store: Any = api.loaded(client).link.open()
+    return store.db.definitions() if hasattr(store, "db") else []
+
+
+def migrate(*, client: Client | None = None) -> None:
+    """Make the store's tables now, as its first use otherwise would."""
+    overview_of(api.loaded(client))

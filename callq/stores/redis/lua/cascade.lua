@@ -1,0 +1,8 @@
+-- needs: base jobs flow
+-- Go on telling children how their parents ended. Returns 1 while there are more.
+
+if has_ending then
+  write_even_if_full()
+  commit()
+end
+return meta[6] == '1' and 1 or 0

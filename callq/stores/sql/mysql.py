@@ -1,0 +1,141 @@
+"""The dialect of MySQL 8 and MariaDB 10.6."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
+from typing import Any, ClassVar
+
+from callq.errors import needs_extra
+from callq.stores.contract import FORMAT, PATIENCE, Broker
+from callq.stores.sql import schema
+from callq.stores.sql.server import Server, Trouble
+from callq.stores.sql.store import SqlStore
+from callq.stores.urls import Address
+
+with needs_extra("mysql"):
+    import pymysql
+
+# Nothing wakes another connection, so an idle worker looks this often.
+POLL = 0.1
+
+_OPTIONS = ("unix_socket", "ssl_ca", "ssl_cert", "ssl_key")
+# Too many connections, a shutdown, a racing key, a lock wait, a deadlock, a read-only server, a kill, an idle cut.
+_PASSING = (1040, 1053, 1062, 1205, 1213, 1290, 1317, 1792, 1836, 1927, 4031)
+_LOG_IN = (1044, 1045, 1049, 1698)
+_NO_TABLE, _NO_SAVEPOINT = 1146, 1305
+# Names are binary, as every portable collation takes some different ones for equal. These column types are theirs.
+_NAME_TYPES = (15, 253, 254)
+
+
+class Mysql(Server):
+    ERROR = pymysql.Error
+    BEGIN = "BEGIN"
+    WORDS: ClassVar = Server.WORDS | {
+        "among": "IN ?",
+        "now": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000",
+        "serial": "BIGINT AUTO_INCREMENT PRIMARY KEY",
+        "name": "VARBINARY(64)",
+        "label": "VARBINARY(800)",
+        "text": "MEDIUMTEXT CHARACTER SET utf8mb4",
+        "blob": "LONGBLOB",
+        "insert_new": "INSERT IGNORE",
+        "if_new": "",
+        # At REPEATABLE READ, which an application may use, a plain read could be stale.
+        "latest": "LOCK IN SHARE MODE",
+    }
+    _seen: Any = None
+
+    def using(self, index: str) -> str:
+        # A scan of the table would wait for each row that another transaction holds.
+        return f"FORCE INDEX ({'PRIMARY' if index == 'primary' else index})"
+
+    def definitions(self) -> list[str]:
+        tables = []
+        for table, columns in schema.TABLES.items():
+            indexes = [f"INDEX {name} ({keys})" for name, owner, keys, _ in schema.INDEXES if owner == table]
+            parts = ", ".join([" ".join(columns.split()), *indexes])
+            tables.append(self.sql(f"CREATE TABLE IF NOT EXISTS {{{table}}} ({parts}) ENGINE=InnoDB"))
+        return [*tables, self.sql(f"INSERT IGNORE INTO {{meta}} VALUES (1, {FORMAT}, {{now}}, 0, 0)")]
+
+    def prepare(self, connection: Any) -> Any:
+        connection.autocommit(True)
+        cursor = connection.cursor(pymysql.cursors.Cursor)
+        # At the default level, a claim would lock the gaps that pushes need. A frozen worker must not hold its locks.
+        cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        cursor.execute("SET SESSION innodb_lock_wait_timeout = 2, wait_timeout = 10")
+        return cursor
+
+    def classify(self, error: Exception) -> Trouble:
+        code = error.args[0] if error.args and isinstance(error.args[0], int) else 0
+        if code == _NO_TABLE:
+            return "no tables"
+        return "log-in" if code in _LOG_IN else "passing" if code in _PASSING or not 0 < code < 2000 else "other"
+
+    def make_tables(self) -> None:
+        for statement in self.definitions():
+            self._cursor.execute(statement)
+
+    def execute(self, template: str, *values: object) -> Any:
+        # An empty list would be a syntax error.
+        return super().execute(
+            template, *(tuple(value or [None]) if type(value) is list else value for value in values)
+        )
+
+    def rows(self, template: str, *values: object) -> Sequence[Any]:
+        cursor = self.execute(template, *values)
+        rows = [list(row) for row in cursor.fetchall()]
+        for index in (index for index, column in enumerate(cursor.description) if column[1] in _NAME_TYPES):
+            for row in rows:
+                if isinstance(row[index], bytes):
+                    row[index] = row[index].decode()
+        return rows
+
+    def delete(self, table: str, column: str, values: list[Any]) -> None:
+        # For a list, the planner may scan all the same. A join looks up each row by itself.
+        wanted = " UNION ALL ".join(["SELECT %s AS wanted"] * len(values) or ["SELECT NULL AS wanted"])
+        index = self.using("id" if (table, column) == ("jobs", "id") else "primary")
+        target = f"{self.prefix}_{table} doomed {index} ON {column} = wanted"
+        self._cursor.execute(f"DELETE doomed FROM ({wanted}) listed STRAIGHT_JOIN {target}", values)
+
+    def is_in_transaction(self, connection: Any) -> bool:
+        self.expect_driver(connection, "pymysql", "MySQLdb")
+        # The one test that every driver and server agrees on: outside a transaction, a savepoint is gone at once.
+        with self.borrow(connection) as cursor:
+            cursor.execute("SAVEPOINT callq")
+            try:
+                cursor.execute("RELEASE SAVEPOINT callq")
+            except Exception as error:
+                if error.args[0] != _NO_SAVEPOINT:
+                    raise
+                return False
+        return True
+
+    def borrow(self, connection: Any) -> Any:
+        driver = "pymysql" if isinstance(connection, pymysql.Connection) else "MySQLdb"
+        return connection.cursor(import_module(f"{driver}.cursors").Cursor)
+
+    def wake(self) -> None:
+        """Every change adds a count, and that is what `wait` watches."""
+
+    def wait(self, seconds: float) -> bool:
+        give_up = time.monotonic() + seconds
+        latest = partial(self.guarded, lambda: self.value("SELECT MAX(seq) FROM {counts}"))
+        while (current := latest()) == self._seen and time.monotonic() < give_up:
+            time.sleep(POLL)
+        changed, self._seen = current != self._seen, current
+        return bool(changed)
+
+
+def connector(address: Address) -> Callable[[], Broker]:
+    address.check_query(_OPTIONS)
+    if len(address.path) < 2:
+        raise address.error('must end in a database, as "mysql://user@localhost/shop" does.')
+    host, port = address.endpoint(3306)
+    options: dict[str, Any] = dict.fromkeys(("connect_timeout", "read_timeout", "write_timeout"), PATIENCE)
+    options |= address.query | (
+        {"ssl_verify_cert": True, "ssl_verify_identity": True} if "ssl_ca" in address.query else {}
+    )
+    login = {"user": address.username or None, "password": address.password.encode(), "database": address.path[1:]}
+    connect = partial(pymysql.connect, host=host, port=port, charset="utf8mb4", binary_prefix=True, **login, **options)
+    return lambda: SqlStore(Mysql(address, connect))

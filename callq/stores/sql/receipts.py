@@ -1,0 +1,28 @@
+"""What makes a write safe to send again."""
+
+
+from msgspec import json
+
+from callq.errors import StoreError
+from callq.stores.sql.flow import Flow
+
+
+class Receipt:
+    """A sender's last write, and its reply if this one is the same."""
+
+    def __init__(self, flow: Flow, token: str) -> None:
+        self._flow = flow
+        self._sender, turn = token.split(":")
+        self._turn = int(turn)
+        self._last = flow.db.rows("SELECT turn, reply FROM {receipts} WHERE sender = ? {lock}", self._sender)
+        if self._last and self._last[0][0] > self._turn:
+            raise StoreError("This write was overtaken by a later one.")
+        self.reply: bytes | None = self._last[0][1] if self._last and self._last[0][0] == self._turn else None
+
+    def keep(self, reply: object) -> None:
+        self._flow.db.execute(
+            "UPDATE {receipts} SET turn = ?, expires = ?, reply = ? WHERE sender = ?"
+            if self._last
+            else "INSERT INTO {receipts} (turn, expires, reply, sender) VALUES (?, ?, ?, ?)",
+            *(self._turn, self._flow.now + 60_000, json.encode(reply), self._sender),
+        )

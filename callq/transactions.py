@@ -1,0 +1,41 @@
+"""Push inside the application's own transaction."""
+
+from collections.abc import Sequence
+from inspect import iscoroutinefunction
+from typing import Any
+
+from callq.errors import Unsupported
+from callq.stores import kinds
+from callq.stores.contract import NewJob, Write
+from callq.stores.urls import Address
+
+
+def _driver_connection(given: Any) -> Any:
+    """The DB-API connection inside a SQLAlchemy session or connection, or inside Django's."""
+    if iscoroutinefunction(getattr(given, "commit", None)):
+        raise Unsupported(
+            "connection= takes a sync connection. With SQLAlchemy's asyncio, "
+            "use: await session.run_sync(lambda session: callq.push(job, connection=session))"
+        )
+    if hasattr(given, "ensure_connection"):
+        given.ensure_connection()
+        return given.connection
+    if callable(getattr(given, "connection", None)):
+        given = given.connection()
+    if hasattr(given, "exec_driver_sql"):
+        # Or SQLAlchemy would not know that it has anything to commit.
+        if not given.in_transaction():
+            given.begin()
+        given = given.connection
+    return getattr(given, "dbapi_connection", given)
+
+
+def writer(address: Address, connection: object) -> Write:
+    if not address.kind.in_transactions or address.scheme == "sync":
+        raise kinds.lacking(address.kind, "pushing inside a transaction (connection=)", "in_transactions")
+    inner = _driver_connection(connection)
+
+    def write(store: Any, token: str, jobs: Sequence[NewJob]) -> dict[int, str]:
+        return store.push_within(inner, token, jobs)  # type: ignore[no-any-return]
+
+    return write

@@ -1,0 +1,101 @@
+"""A job that is pushed on the application's connection exists only if its transaction commits."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+import sqlalchemy
+from sqlalchemy.orm import Session
+
+import callq
+from callq import admin
+
+from support.contract import Driver, state
+
+DIALECTS = {"sqlite": "sqlite", "postgres": "postgresql+psycopg", "mysql": "mysql+pymysql"}
+
+
+@pytest.fixture(params=DIALECTS)
+def engine(request, use_store):
+    url = use_store(request.param)
+    admin.migrate()
+    engine = sqlalchemy.create_engine(f"{DIALECTS[request.param]}://{url.partition('://')[2]}")
+    yield engine
+    engine.dispose()
+
+
+@pytest.fixture(params=["driver", "connection", "session"])
+def connection(request, engine):
+    with closing(engine.raw_connection()) as pooled, engine.connect() as connection, Session(engine) as session:
+        yield {"driver": pooled.dbapi_connection, "connection": connection, "session": session}[request.param]
+
+
+def test_a_job_is_seen_after_a_commit_and_never_after_a_rollback(connection):
+    for end, states in (connection.rollback, ["gone", "gone"]), (connection.commit, ["ready", "scheduled"]):
+        handles = [callq.push("a.b", delay=delay, unique=str(delay), connection=connection) for delay in (0, 60)]
+        assert [state(handle) for handle in handles] == ["gone", "gone"]
+        end()
+        assert [state(handle) for handle in handles] == states
+
+
+def test_rules_hold_inside_a_transaction_and_a_refusal_leaves_it_usable(project, engine):
+    with engine.begin() as connection:
+        options = {"connection": connection, "throttle": {"concurrency": 1}}
+        parents = callq.push_many([callq.call(abs, 1), callq.call(abs, 2)], **options)
+        with pytest.raises(callq.InvalidJob, match="does not have"):
+            callq.push("a.b", unique="total", depends_on="f" * 32, **options)
+        total, twin = (callq.push("jobs.total", depends_on=parents, unique="total", **options) for _ in "ab")
+        last = [callq.push("jobs.echo", args=[n], unique="k", debounce=0, connection=connection) for n in range(3)]
+    project.drain()
+    assert (total.result(0), twin.duplicate, last[0].result(0)) == (3, True, 2)
+
+
+@pytest.mark.parametrize("engine", ["postgres", "mysql"], indirect=True)
+def test_an_open_transaction_holds_up_no_worker_and_no_other_push(engine):
+    q = Driver()
+    parent = q.push(throttle={"concurrency": 1})
+    with engine.begin() as connection:
+        child = callq.push("a.b", depends_on=parent, throttle={"concurrency": 1}, connection=connection)
+        callq.push("a.b", queue="other", connection=connection)
+        q.run()
+        for n in range(60):
+            q.push(unique=str(n) if n % 2 else None, keep_for=0 if n % 3 else None)
+            q.run()
+        q.advance(1800), q.push(), q.claim(), q.lapse(), q.run("failed")
+    assert q.claim(queues=["default"])[0].id == child.id
+    q.store.close()
+
+
+def test_a_connection_with_no_transaction_makes_an_ordinary_push(engine):
+    with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        assert state(callq.push("a.b", connection=connection)) == "ready"
+
+
+def test_psycopg2_works_too(postgres_server, use_store):
+    import psycopg2.extras
+
+    url = use_store("postgres")
+    with closing(psycopg2.connect(url, cursor_factory=psycopg2.extras.RealDictCursor)) as connection, connection:
+        first, twin = (callq.push("a.b", unique=True, connection=connection) for _ in "ab")
+    assert (state(first), twin.id) == ("ready", first.id)
+
+
+def test_the_first_push_makes_sqlites_tables_even_while_the_application_holds_the_file(sqlite):
+    with closing(sqlite3.connect("jobs.db")) as connection, connection:
+        connection.execute("CREATE TABLE orders (n)")
+        connection.execute("INSERT INTO orders VALUES (1)")
+        handle = callq.push("a.b", connection=connection)
+    assert state(handle) == "ready"
+
+
+def test_a_connection_to_another_database_or_store_is_refused(use_store, postgres_server):
+    with closing(sqlite3.connect("other.db")) as connection:
+        for kind, message in ("sqlite", "another database"), ("postgres", "must be a psycopg"), ("redis", "PostgreSQL"):
+            use_store(kind)
+            with pytest.raises(callq.CallqError, match=message):
+                callq.push("a.b", connection=connection)
+    use_store("postgres")
+    with postgres_server.connect(dbname="template1") as connection:
+        with pytest.raises(callq.InvalidJob, match="another database"):
+            callq.push("a.b", connection=connection)
+        assert connection.execute("SELECT 1").fetchone() == (1,)
