@@ -22,7 +22,7 @@ class WorkerLink:
     def __init__(self, store: Broker, lease: float, reporter: Reporter, stand_in: Callable[[], None]) -> None:
         self.pending: Exchange | None = None
         self.retry_at = 0.0
-        self.round_trip = 0.0
+        self.sent_at = self.round_trip = 0.0
         self._sender = Sender(store)
         self._token = ""
         # Well within the third of a lease that a marked one has left.
@@ -41,7 +41,7 @@ class WorkerLink:
     def send(self) -> Reply | None:
         """Send the pending request. Returns None if it must be sent again, at `retry_at`."""
         assert self.pending
-        started = time.monotonic()
+        started = self.sent_at = time.monotonic()
         self._attending.release()
         try:
             reply = self._sender.store.exchange(self._token, self.pending)

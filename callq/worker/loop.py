@@ -230,7 +230,11 @@ class Loop:
 
     def _dispatch(self, claim: Claim, reply: Reply, held: int, now: float) -> None:
         pool = self.pool
-        jobs, unwanted = ((), reply.jobs) if self.stopping.reason else self.intake.admit(claim, reply, held, now)
+        # A worker that was frozen during the call may hold a claim that is no longer its own.
+        is_stale = now - self.link.sent_at > self.settings.lease
+        jobs, unwanted = (
+            ((), reply.jobs) if self.stopping.reason or is_stale else self.intake.admit(claim, reply, held, now)
+        )
         self._release(unwanted)
         if not claim.slots:
             pool.ahead = jobs

@@ -30,7 +30,7 @@ class Proxy:
                 try:
                     far = socket.create_connection(("127.0.0.1", self.target))
                 except OSError:
-                    near.close()
+                    _hang_up(near)
                     continue
                 self._sockets += near, far
                 doomed = threading.Event()

@@ -1,4 +1,4 @@
-"""Redis goes away, stalls, fills up or says no."""
+"""The store goes away, stalls, fills up or says no."""
 
 import time
 
@@ -165,3 +165,20 @@ def test_a_store_that_loses_its_data_is_not_taken_for_a_restart(project, server)
     callq.push("jobs.noop").result(30)
     server.call("FLUSHALL")
     assert ([callq.push("jobs.echo", args=[1]).result(30) for _ in "ab"], worker.poll()) == ([1, 1], None)
+
+
+def test_when_sqlites_disk_is_full_pushes_say_so_and_nothing_is_lost(project, sqlite):
+    # A limit on the size of files needs no privileges, and fails a write as a full disk does.
+    code = """
+        import resource, signal, callq
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+        try:
+            for count in range(10_000):
+                callq.push("jobs.noop", args=["x" * 5000])
+        except callq.StoreError as error:
+            print(count, error)
+    """
+    count, message = project.python(code).stdout.split(" ", 1)
+    assert ("free space" in message, "was not stored" in message) == (True, True)
+    assert f"{int(count)} done" in project.drain()

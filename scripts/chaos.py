@@ -1,0 +1,109 @@
+#!/usr/bin/env python3
+"""Push numbered jobs while workers, runners, connections and the store are attacked; then check callq's promises.
+
+The checks read a log that the jobs themselves wrote. Run it in the environment that scripts/test.sh makes.
+"""
+
+import argparse
+import random
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+
+from campaign import checks
+from campaign.faults import Stage
+from campaign.workload import SABOTAGE, Workload
+
+import callq
+from callq import admin
+
+from support import databases, servers
+
+# A bare scheme means a server of the campaign's own, which it can restart.
+OWN_SERVERS = {
+    "redis://": lambda: servers.Redis("--appendonly", "yes", "--appendfsync", "always"),
+    "postgresql://": databases.Postgres,
+    "mysql://": databases.Mariadb,
+}
+# Seconds between faults, on average; and without any progress, before the wait for the last jobs is given up.
+PACE = 0.3
+PATIENCE = 60
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    stores = "sqlite://, " + ", ".join(OWN_SERVERS)
+    parser.add_argument("--store", default="sqlite://", metavar="URL", help=f"{stores}; or a full URL, never restarted")
+    parser.add_argument("--jobs", type=int, default=20_000)
+    parser.add_argument("--faults", type=int, default=30)
+    parser.add_argument("--sabotage", choices=SABOTAGE, help="break a promise on purpose, to see the check fail")
+    return parser.parse_args()
+
+
+def settle_down(client):
+    """Wait for every job to end. Returns how many were failed for being lost three times, and were run again."""
+    retried, last, changed_at = 0, None, time.monotonic()
+    while time.monotonic() < changed_at + PATIENCE:
+        queues = admin.status(client=client).queues
+        if not any(queue.ready + queue.scheduled + queue.running for queue in queues):
+            retried += (count := admin.retry(admin.Filter(text='"kind":"lost"'), client=client).count)
+            if not count and not any(queue.blocked for queue in queues):
+                break
+        if (counts := [(queue.ready, queue.blocked, queue.done) for queue in queues]) != last:
+            last, changed_at = counts, time.monotonic()
+        time.sleep(0.2)
+    return retried
+
+
+def run(options, folder, stack):
+    server = stack.enter_context(OWN_SERVERS[options.store]()) if options.store in OWN_SERVERS else None
+    url = server.url if server else f"sqlite:///{folder}/jobs.db" if options.store == "sqlite://" else options.store
+    client = stack.enter_context(callq.Client(url, namespace=f"chaos{time.time_ns()}"))
+    admin.migrate(client=client)
+    stage = stack.enter_context(Stage(client, server, folder, random.Random(options.seed)))
+    pusher = stack.enter_context(callq.Client(stage.pusher_url, namespace=client.settings.namespace))
+    workload = Workload(pusher, random.Random(options.seed))
+
+    steps = max(options.faults, 1)
+    for step in range(1, steps + 1):
+        workload.push_until(options.jobs * step // steps)
+        if step <= options.faults:
+            # At once, while the workers are busy with those jobs.
+            stage.strike()
+            time.sleep(stage.dice.uniform(0, 2 * PACE))
+    stage.calm()
+    if options.sabotage:
+        SABOTAGE[options.sabotage](workload)
+    retried = settle_down(client)
+    broken = stage.stop_workers()
+
+    runs = checks.read_log(folder / "runs.log")
+    broken += checks.check(workload, runs, stage.faults, client, folder)
+    kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(Counter(f.kind for f in stage.faults).items()))
+    print(f"jobs: {len(workload.accepted):,} accepted, and {len(workload.doubtful):,} whose push raised in doubt")
+    print(f"faults: {len(stage.faults)} ({kinds})")
+    print(f"repeats: {len(checks.repeats(runs)):,}; failed as lost three times, and run again: {retried}")
+    return broken
+
+
+def main():
+    options, folder = parse_options(), Path(tempfile.mkdtemp(prefix="callq-chaos-"))
+    with ExitStack() as stack:
+        broken = run(options, folder, stack)
+    for promise in broken[:20]:
+        print(f"BROKEN: {promise}")
+    if broken:
+        sys.exit(f"{len(broken):,} broken promises. The logs are in {folder}")
+    shutil.rmtree(folder)
+    print("Every promise held.")
+
+
+if __name__ == "__main__":
+    main()
