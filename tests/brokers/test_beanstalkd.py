@@ -36,7 +36,8 @@ def test_a_worker_whose_job_went_to_another_is_refused(broker):
     with closing(slow.store), closing(other.store):
         slow.push(), slow.push()
         first, second = slow.claim(2)
-        wait_until(lambda: other.counts() == {"ready": 2})
+        # Asked on the holder's connection: the server can overlook the deadlines of a silent one.
+        wait_until(lambda: slow.counts() == {"ready": 2})
         assert [job.lost for job in other.claim(2)] == [1, 1]
         assert slow.exchange(renew=[first]).revoked == [first.id]
         assert slow.settle(second, "failed") == "refused"

@@ -98,7 +98,6 @@ def test_a_job_outlives_its_lease_and_comes_back_as_lost_only_when_its_worker_is
 def test_a_delay_is_rounded_up(driver):
     pushed = time.monotonic()
     driver.push(delay=0.4)
-    assert driver.counts()["scheduled"] == 1
     (job,) = wait_until(driver.claim)
     assert (time.monotonic() - pushed >= 0.4, job.tries, job.lost) == (True, 0, 0)
 

@@ -13,28 +13,31 @@ from support.proxy import Proxy
 from support.servers import free_port
 from support.waiting import wait_until
 
-# The mock's time for each request grows with the length of the queue.
+# The mock's time for each request grows with the length of the queue, so its jobs come in waves.
 ON_THE_MOCK = int(os.environ.get("JOBS_ON_THE_MOCK", 60))
 each_service = pytest.mark.parametrize("broker", ["beanstalkd", "sqs"], indirect=True)
 
 
 def test_no_job_is_lost_when_a_worker_is_killed_and_beanstalkd_restarts(project, broker, use_store):
     if broker.kind != "beanstalkd":
-        run_many(project, ON_THE_MOCK, restart=tuple)
+        run_many(project, ON_THE_MOCK, wave=60, restart=tuple)
         return
     with Beanstalkd() as server:
         use_store(server.url)
-        run_many(project, 5000, server.restart)
+        run_many(project, 5000, wave=5000, restart=server.restart)
 
 
-def run_many(project, count, restart):
-    callq.push_many({"callback": "jobs.mark", "args": [n]} for n in range(count))
-    workers = [project.worker("--lease", 3) for _ in range(3)]
-    patience = 30 + count / 5
-    wait_until(lambda: len(project.marks()) > count // 5, patience)
-    workers.pop().kill()
-    restart()
-    wait_until(lambda: len(set(project.names())) == count, patience)
+def run_many(project, count, wave, restart):
+    workers = []
+    for start in range(0, count, wave):
+        wait_until(lambda: len(project.marks()) >= start - wave // 2, 60)  # noqa: B023
+        callq.push_many({"callback": "jobs.mark", "args": [n]} for n in range(start, min(start + wave, count)))
+        workers = workers or [project.worker("--lease", 3) for _ in range(3)]
+        if len(workers) == 3 and start + wave > count // 2:
+            wait_until(lambda: len(project.marks()) > count // 3, 60)
+            workers.pop().kill()
+            restart()
+    wait_until(lambda: len(set(project.names())) == count, 60)
     wait_until(lambda: not admin.status().queues)
     assert len(project.marks()) <= count + 10
     assert [worker.poll() for worker in workers] == [None, None]
