@@ -3,7 +3,7 @@
 import click
 
 from callq import __version__
-from callq.cli import jobs, operate, project, work
+from callq.cli import jobs, operate, project, web, work
 from callq.cli.common import Main, store_options
 
 
@@ -17,6 +17,6 @@ def main() -> None:
     """
 
 
-for module in work, jobs, operate, project:
+for module in work, jobs, operate, project, web:
     for command in module.COMMANDS:
         main.add_command(command)

@@ -1,0 +1,107 @@
+"""The ASGI app: its routes, its prefix and the headers of every answer."""
+
+import logging
+import re
+from urllib.parse import unquote_to_bytes
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import Message, Receive, Scope, Send
+
+from callq.web import changes, gate, machines, pages
+from callq.web.gate import View
+from callq.web.site import Site
+from callq.web.visit import STATIC
+
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+_HEADERS = {
+    b"content-security-policy": _POLICY.encode(),
+    b"x-content-type-options": b"nosniff",
+    b"referrer-policy": b"same-origin",
+    b"cross-origin-resource-policy": b"same-origin",
+    b"cache-control": b"no-store",
+}
+
+
+async def _static(request: Request) -> Response:
+    if (name := request.path_params["name"]) not in STATIC:
+        return Response(status_code=404)
+    content, kind = STATIC[name]
+    # Pages ask for these by a hash of their content.
+    return Response(content, headers={"cache-control": "max-age=31536000, immutable"}, media_type=kind)
+
+
+def _routes(site: Site) -> list[Route]:
+    def route(methods: str, path: str, view: View, **rules: bool) -> Route:
+        return Route(path, gate.guard(site, view, **rules), methods=methods.split())
+
+    return [
+        route("GET", "/", pages.overview),
+        route("GET", "/jobs", pages.jobs),
+        route("GET", "/jobs/{id}", pages.job),
+        route("GET", "/callbacks", pages.callbacks),
+        route("GET", "/workers", pages.workers),
+        route("GET", "/schedules", pages.schedules),
+        route("GET", "/plugins", pages.plugins),
+        route("GET", "/change/{verb}", changes.confirm, changes=True),
+        route("POST", "/change/{verb}", changes.change, changes=True),
+        route("POST", "/pause", changes.pause, changes=True),
+        route("POST", "/resume", changes.resume, changes=True),
+        route("POST", "/schedules/run", changes.run_schedule, changes=True),
+        route("GET POST", "/login", gate.log_in, public=True),
+        route("POST", "/logout", gate.log_out),
+        route("GET", "/metrics", machines.metrics, for_programs=True),
+        route("GET", "/health", machines.health, public=True, for_programs=True),
+        route("GET POST", "/trigger", machines.trigger, public=True, for_programs=True),
+        Route("/static/{name}", _static),
+        route("GET", "/{rest:path}", gate.not_found),
+    ]
+
+
+def _hide_tokens(record: logging.LogRecord) -> bool:
+    if isinstance(record.args, tuple):
+        record.args = tuple(
+            re.sub(r"(?<=[?&]token=)[^&\s]*", "***", each) if isinstance(each, str) else each for each in record.args
+        )
+    return True
+
+
+def _without_token(query: bytes) -> bytes:
+    return b"&".join(pair for pair in query.split(b"&") if unquote_to_bytes(pair.partition(b"=")[0]) != b"token")
+
+
+def _rooted(scope: Scope) -> Scope:
+    """A copy whose path starts with its root_path. Servers and frameworks differ on whether a proxy's prefix is in."""
+    root, path = scope.get("root_path", "").rstrip("/"), scope["path"]
+    for prefix in root, root.removeprefix(scope.get("app_root_path", "").rstrip("/")):
+        if f"{path}/".startswith(f"{prefix}/"):
+            path = path.removeprefix(prefix)
+            break
+    return {**scope, "root_path": root, "path": root + (path.rstrip("/") or "/")}
+
+
+class Dashboard:
+    def __init__(self, site: Site) -> None:
+        self.router = Router(_routes(site), redirect_slashes=False)
+        # For a request that never reaches this app, or reaches it with a copy of the server's scope.
+        logging.getLogger("uvicorn.access").addFilter(_hide_tokens)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self.router(scope, receive, send)
+            return
+        own = _rooted(scope)
+        # Servers write their access log from this very dict, once the answer has begun.
+        scope["query_string"] = _without_token(scope["query_string"])
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                given = dict(message["headers"])
+                message["headers"] = [*message["headers"], *(pair for pair in _HEADERS.items() if pair[0] not in given)]
+            await send(message)
+
+        await self.router(own, receive, send_with_headers)

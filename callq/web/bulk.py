@@ -1,0 +1,57 @@
+"""A change to all the jobs that match, which may outlast its request."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from callq.errors import CallqError
+from callq.web.queries import Refusal
+
+# A change that ends within this is reported in its own answer.
+PATIENCE = 1.5
+SHOWN_FOR = 60.0
+
+_log = logging.getLogger("callq.web")
+
+
+class Bulk:
+    """One at a time, on a thread of its own."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._doing = ""
+        self._outcome = ""
+        self._shown_until = 0.0
+
+    @property
+    def notice(self) -> str:
+        if self._doing:
+            return f"{self._doing}. This goes on in the background."
+        return self._outcome if time.monotonic() < self._shown_until else ""
+
+    def run(self, doing: str, change: Callable[[], str]) -> str | None:
+        """What `change` returned, or None if it is still going."""
+        if not self._lock.acquire(blocking=False):
+            raise Refusal(409, f"Another change is under way ({self._doing}). Try again when it has ended.")
+        self._doing, self._shown_until = doing, 0
+        outcome: list[str] = []
+        thread = threading.Thread(target=self._work, args=[change, outcome], name="callq-bulk", daemon=True)
+        thread.start()
+        thread.join(PATIENCE)
+        if not outcome:
+            return None
+        self._shown_until = 0
+        return outcome[0]
+
+    def _work(self, change: Callable[[], str], outcome: list[str]) -> None:
+        try:
+            text = change()
+        except CallqError as error:
+            text = f"{self._doing} stopped, and some jobs may have been changed: {error}"
+        except Exception:
+            _log.exception("A change to many jobs failed.")
+            text = f"{self._doing} stopped on an error. The server's log has it."
+        self._outcome, self._shown_until, self._doing = text, time.monotonic() + SHOWN_FOR, ""
+        self._lock.release()
+        outcome.append(text)

@@ -1,0 +1,62 @@
+"""Listing and counting jobs at a cost that does not grow with the store."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+
+from msgspec import structs
+
+from callq import admin, info
+from callq.admin.listing import STEP, records_of
+from callq.client import Client
+from callq.errors import JobNotFound
+from callq.stores.contract import Record
+from callq.tries import State
+
+PAGE_SIZE = 25
+LAST_PAGE = 40
+MOST_JOBS = 2000
+# A job may be megabytes, so a count of jobs alone is no bound.
+MOST_BYTES = 32 * 2**20
+ORDER: tuple[State, ...] = ("running", "failed", "ready", "scheduled", "blocked", "cancelled", "done")
+
+
+class Search:
+    """One pass over the jobs that match. Afterwards, `complete` is false if it gave up having seen `seen` jobs."""
+
+    def __init__(self, client: Client, which: admin.Filter) -> None:
+        self._client = client
+        self._which = which
+        self._states: Sequence[State] = which.states(ORDER)
+        self.seen = 0
+        self.complete = True
+
+    def _matches(self, first_read: int) -> Iterator[Record]:
+        size = 0
+        for record in records_of(self._client, self._which, self._states, ["body", "errors"], first_read):
+            if self.seen == MOST_JOBS or size > MOST_BYTES:
+                self.complete = False
+                return
+            self.seen += 1
+            size += len(record.body) + sum(map(len, record.errors))
+            if self._which.accepts(record):
+                yield record
+
+    def page(self, number: int) -> tuple[list[info.JobInfo], bool]:
+        """A page's jobs, and whether more follow."""
+        found = list(islice(self._matches(PAGE_SIZE + 1), (number - 1) * PAGE_SIZE, number * PAGE_SIZE + 1))
+        return [info.describe(record) for record in found[:PAGE_SIZE]], len(found) > PAGE_SIZE
+
+    def count(self) -> int:
+        if self._which.parts():
+            return sum(1 for _ in self._matches(STEP))
+        return admin.count(structs.replace(self._which, state=self._states), client=self._client)
+
+
+def by_id(client: Client, text: str | None) -> info.JobInfo | None:
+    """The job whose id a search names, however deep it lies."""
+    if text and re.fullmatch("[0-9a-fA-F]{8,32}", text):
+        with suppress(JobNotFound):
+            return admin.job(text, client=client)[0]
+    return None
