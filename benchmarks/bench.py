@@ -28,8 +28,7 @@ class Bench(ExitStack):
         self.tally = Tally(self.folder / "tally", jobs)
         self.url = f"sqlite:///{self.folder / 'queue.db'}" if url == "sqlite" else url
         self.redis = self.enter_context(redis.Redis.from_url(url)) if url.startswith("redis") else None
-        if self.redis is not None:
-            server.flush(url)
+        server.empty(url)
         self.namespace = f"b{uuid.uuid4().hex[:8]}"
         self.client = self.enter_context(callq.Client(self.url, namespace=self.namespace))
         self.workers = []

@@ -18,6 +18,7 @@ class Contender:
     acknowledges: bool = True  # If not, the job that is running when the worker dies is lost.
     worker_env: dict = field(default_factory=dict)
     packages: tuple = ()  # Folders that come first on the import path.
+    needs_tables: bool = False  # If so, its adapter makes them before each trial.
 
     @property
     def adapter(self):
@@ -41,6 +42,8 @@ DRAMATIQ = "-m dramatiq contenders.dramatiq_app --processes 1 --threads 1 --skip
 DRAMATIQ_ENV = {"dramatiq_queue_prefetch": "1000", "dramatiq_worker_timeout": "10"}
 RQ = "-m rq.cli worker --url {BENCH_URL} --worker-class rq.SimpleWorker --quiet --disable-job-desc-logging"
 TASKIQ = "-m taskiq worker contenders.taskiq_app:broker --workers 1 --no-parse --log-level ERROR --max-prefetch 100"
+PGQUEUER = "-m contenders.pgqueuer_app"
+PROCRASTINATE = "-m contenders.procrastinate_app"
 
 LINEUP = [
     Contender("callq", "callq", "callq", CALLQ, 100_000),
@@ -54,4 +57,8 @@ LINEUP = [
     Contender("rq", "RQ", "rq", RQ, 1_000),
     Contender("callq-sqlite", "callq", "callq", CALLQ, 100_000, "SQLite"),
     Contender("huey-sqlite", "Huey", "huey", HUEY, 20_000, "SQLite", acknowledges=False, worker_env={"NO_FSYNC": "1"}),
+    Contender("huey-sqlite-fsync", "Huey, consumer syncs too", "huey", HUEY, 3_000, "SQLite", acknowledges=False),
+    Contender("callq-postgres", "callq", "callq", CALLQ, 50_000, "PostgreSQL"),
+    Contender("pgqueuer", "PgQueuer", "pgqueuer", PGQUEUER, 50_000, "PostgreSQL", needs_tables=True),
+    Contender("procrastinate", "Procrastinate", "procrastinate", PROCRASTINATE, 1_000, "PostgreSQL", needs_tables=True),
 ]

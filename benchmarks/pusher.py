@@ -6,6 +6,10 @@ from importlib import import_module
 from time import monotonic, sleep
 
 
+def tables(adapter):
+    import_module(adapter).make_tables()
+
+
 def first(adapter, number):
     """Seconds to import the library and push one job."""
     start = monotonic()
@@ -43,5 +47,5 @@ def trickle(adapter, start, stop):
 
 if __name__ == "__main__":
     adapter, scenario, *numbers = sys.argv[1:]
-    run = {"first": first, "backlog": backlog, "trickle": trickle}[scenario]
+    run = {"tables": tables, "first": first, "backlog": backlog, "trickle": trickle}[scenario]
     print(run(adapter, *map(int, numbers)))

@@ -10,19 +10,21 @@ from importlib.metadata import distributions
 from pathlib import Path
 from statistics import median
 
+import postgres
 from chart import drain_chart
 from lineup import LINEUP
 from scenarios import SCENARIO_FOR
-from server import redis_server, server_info
+from server import server_info, servers
 from tables import figures_table, targets_table
 
 
 def main():
     options = parse_options()
     contenders = [contender for contender in LINEUP if contender.name in options.only]
-    with redis_server() as url:
-        setup = describe_setup(contenders, url)
-        samples = race(contenders, options.measure, options.rounds, url)
+    with servers(contender.store for contender in contenders) as urls:
+        contenders = [contender for contender in contenders if contender.store in urls]
+        setup = describe_setup(contenders, urls)
+        samples = race(contenders, options.measure, options.rounds, urls)
     results = {
         contender: {measure: median(figures) for measure, figures in row.items()} for contender, row in samples.items()
     }
@@ -38,7 +40,7 @@ def main():
         options.chart.write_text(drain_chart(results))
 
 
-def race(contenders, measures, rounds, url):
+def race(contenders, measures, rounds, urls):
     """Return every round's figure, by contender and measure."""
     scenarios = dict.fromkeys(SCENARIO_FOR[measure] for measure in measures)
     samples = {contender: {measure: [] for measure in measures} for contender in contenders}
@@ -48,19 +50,22 @@ def race(contenders, measures, rounds, url):
             print(f"Round {number} of {rounds}: {contender.name}", file=sys.stderr)
             figures = {}
             for scenario in scenarios:
-                figures |= scenario(contender, url)
+                figures |= scenario(contender, urls[contender.store])
             for measure, column in samples[contender].items():
                 column.append(figures[measure])
     return samples
 
 
-def describe_setup(contenders, url):
+def describe_setup(contenders, urls):
     setup = {
         platform.system(): platform.machine(),
         "CPUs": os.cpu_count(),
         "Python": platform.python_version(),
-        "Redis": server_info(url)["redis_version"],
     }
+    if "Redis" in urls:
+        setup["Redis"] = server_info(urls["Redis"])["redis_version"]
+    if "PostgreSQL" in urls:
+        setup["PostgreSQL"] = postgres.version(urls["PostgreSQL"])
     for contender in contenders:
         for package in distributions(name=contender.library, path=[*contender.packages, *sys.path]):
             setup.setdefault(contender.library, package.version)

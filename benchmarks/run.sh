@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Race callq against its peers or, with "scale", against itself.
-# Sets up everything but redis-server; see --help for the options.
+# Sets up everything but redis-server and PostgreSQL, which is optional; see --help for the options.
 set -euo pipefail
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -16,7 +16,7 @@ wanted=$(cat "$here"/requirements*.txt "$here/../pyproject.toml" | cksum)
 if [[ $wanted != "$(cat "$venv/installed" 2>/dev/null)" ]]; then
     echo "Installing callq and its peers in $venv" >&2
     python3 -m venv --clear "$venv"
-    "$venv/bin/pip" install --quiet --editable "$here/.." --requirement "$here/requirements.txt"
+    "$venv/bin/pip" install --quiet --editable "$here/..[postgres]" --requirement "$here/requirements.txt"
     "$venv/bin/pip" install --quiet --no-warn-conflicts --target "$venv/old-redis" \
         --requirement "$here/requirements-old-redis.txt"
     echo "$wanted" >"$venv/installed"

@@ -5,18 +5,22 @@ import signal
 import sys
 import time
 from pathlib import Path
+from statistics import median
 
 import psutil
 from bench import Bench, best_of
-from server import redis_server
+from server import servers
 from tables import markdown
 
 from callq import admin
+from callq.tries import Settlement
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from support.contract import Driver
 from support.proxy import Proxy
 
 MILLION = 1_000_000
+STORES = {store.lower(): store for store in ("Redis", "SQLite", "PostgreSQL")}
 
 
 def rate(url, jobs, *flags, count=1, **push):
@@ -61,6 +65,28 @@ def backlog(url):
             ", ".join(f"{r:,.0f}" for r in rates),
         )
         yield "The worker's memory after 200,000 and at the end", f"{sizes[0]:.0f}, {sizes[1]:.0f} MiB"
+
+
+def claims(url):
+    def timed(size):
+        began = time.monotonic()
+        jobs = driver.claim(size)
+        seconds = time.monotonic() - began
+        if len(jobs) != size:
+            raise RuntimeError(f"A claim of {size} gave {len(jobs)} jobs.")
+        # Finished and replaced, so that every claim finds as many waiting.
+        driver.exchange(settle=[Settlement(job, "done", began=True, used_try=True) for job in jobs])
+        bench.push(range(size))
+        return seconds
+
+    for waiting in 10_000, MILLION:
+        with Bench(url) as bench:
+            bench.push(range(waiting))
+            driver = Driver(bench.client)
+            for size in 1, 100:
+                seconds = median(timed(size) for _ in range(51))
+                yield f"Claim of {size} with {waiting:,} waiting", f"{seconds * 1000:.2f} ms"
+            driver.store.close()
 
 
 def commands(url):
@@ -129,23 +155,30 @@ def distance(url):
             yield f"A store {delay * 1000:.0f} ms away", f"{50_000 / bench.drain(url=proxy.url_for(url)):,.0f}/s"
 
 
-EXPERIMENTS = {run.__name__: run for run in (pools, idle, backlog, commands, flow, sizes, queues, workers, distance)}
+EXPERIMENTS = {
+    run.__name__: run for run in (pools, idle, backlog, claims, commands, flow, sizes, queues, workers, distance)
+}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="benchmarks/run.sh scale", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="EXPERIMENT", help=f"default: all of {', '.join(EXPERIMENTS)}")
-    names = parser.parse_args().names or EXPERIMENTS
+    listing = f"comma-separated, from: {', '.join(STORES)}; default: %(default)s"
+    parser.add_argument("--stores", default="redis,sqlite", metavar="NAMES", help=listing)
+    options = parser.parse_args()
+    names, stores = options.names or EXPERIMENTS, options.stores.lower().split(",")
+    if not set(stores) <= STORES.keys():
+        parser.error(f"--stores: expected some of {', '.join(STORES)}; got {options.stores!r}")
     if unknown := set(names) - EXPERIMENTS.keys():
         parser.error(f"no such experiment: {', '.join(unknown)}")
     rows = {}
-    with redis_server() as redis_url:
+    with servers(STORES[store] for store in stores) as urls:
         for name in names:
-            for column, url in enumerate([redis_url, "sqlite"]):
+            for column, url in enumerate(urls.values()):
                 for title, figure in EXPERIMENTS[name](url):
                     print(f"{title}: {figure}", file=sys.stderr)
-                    rows.setdefault(title, ["", ""])[column] = figure
-    print(markdown([["", "Redis", "SQLite"], *([title, *figures] for title, figures in rows.items())], text_columns=1))
+                    rows.setdefault(title, [""] * len(urls))[column] = figure
+    print(markdown([["", *urls], *([title, *figures] for title, figures in rows.items())], text_columns=1))
 
 
 if __name__ == "__main__":

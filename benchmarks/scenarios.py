@@ -5,10 +5,10 @@ from statistics import median
 from trial import Trial
 
 
-def throughput(contender, redis_url):
+def throughput(contender, url):
     """Push a backlog, part singly and part in bulk, and only then start the worker."""
     jobs = contender.backlog
-    with Trial(contender, redis_url, jobs) as trial:
+    with Trial(contender, url, jobs) as trial:
         push, bulk = trial.push("backlog", min(jobs // 2, 10_000), jobs)
         with trial.start_worker() as worker:
             times = trial.tally.wait(worker)
@@ -16,10 +16,10 @@ def throughput(contender, redis_url):
     return {"drain": (jobs - 1) / (max(times) - min(times)), "push": push, "bulk": bulk}
 
 
-def idle(contender, redis_url):
+def idle(contender, url):
     """Push from a few fresh processes, let a worker run those jobs, then trickle more to it."""
     fresh, warm_up, jobs = 3, 3, 47
-    with Trial(contender, redis_url, jobs) as trial:
+    with Trial(contender, url, jobs) as trial:
         # The fastest, as the very first also creates the store and may compile the library.
         startup = min(trial.push("first", number) for number in range(fresh))
         with trial.start_worker() as worker:

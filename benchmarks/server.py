@@ -1,12 +1,33 @@
-"""A throwaway Redis server."""
+"""The throwaway servers, and how to run the Redis one."""
 
 import socket
 import subprocess
+import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+import postgres
 import redis
+
+
+@contextmanager
+def servers(stores):
+    """Yield a URL for each of `stores` that can be had. SQLite's is "sqlite", as each trial has a file of its own."""
+    with ExitStack() as stack:
+        urls = {}
+        for store in dict.fromkeys(stores):
+            if store == "SQLite":
+                urls[store] = "sqlite"
+            elif store == "Redis":
+                urls[store] = stack.enter_context(redis_server())
+            elif postgres.INITDB:
+                urls[store] = stack.enter_context(postgres.serve(free_port()))
+            else:
+                print("PostgreSQL is left out, as it is not installed: found no initdb.", file=sys.stderr)
+        if not urls:
+            sys.exit("Nothing is left to measure.")
+        yield urls
 
 
 @contextmanager
@@ -49,6 +70,9 @@ def server_info(url):
         return client.info()
 
 
-def flush(url):
-    with redis.Redis.from_url(url) as client:
-        client.flushall()
+def empty(url):
+    if url.startswith("postgresql:"):
+        postgres.empty(url)
+    elif url.startswith("redis:"):
+        with redis.Redis.from_url(url) as client:
+            client.flushall()

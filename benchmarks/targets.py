@@ -11,6 +11,8 @@ ON_REDIS = [peer for peer in PEERS if peer.store == "Redis"]
 ON_SQLITE = [peer for peer in PEERS if peer.store == "SQLite"]
 ACKNOWLEDGING = [peer for peer in ON_REDIS if peer.acknowledges]
 CELERY = [peer for peer in PEERS if peer.name == "celery"]
+PGQUEUER = [peer for peer in PEERS if peer.name == "pgqueuer"]
+PROCRASTINATE = [peer for peer in PEERS if peer.name == "procrastinate"]
 
 
 @dataclass(frozen=True)
@@ -49,4 +51,6 @@ TARGETS = [
     Target("Push to start on SQLite", "callq-sqlite", "latency", ON_SQLITE),
     Target("Import and first push on SQLite", "callq-sqlite", "startup", ON_REDIS, 0.5),
     Target("Idle memory on SQLite", "callq-sqlite", "memory", CELERY, 1),
+    Target("Drain on PostgreSQL", "callq-postgres", "drain", PGQUEUER, 1),
+    Target("Drain on PostgreSQL", "callq-postgres", "drain", PROCRASTINATE, 10),
 ]

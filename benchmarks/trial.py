@@ -15,16 +15,16 @@ HERE = Path(__file__).resolve().parent
 
 
 class Trial:
-    def __init__(self, contender, redis_url, jobs):
+    def __init__(self, contender, url, jobs):
         self.contender = contender
-        server.flush(redis_url)
+        server.empty(url)
         # Not the system's temporary folder, which is often in memory, where a sync to disk costs nothing.
         self.scratch = tempfile.TemporaryDirectory(prefix="scratch-", dir=HERE)
         self.folder = Path(self.scratch.name)
         # Or callq would look for its project root, and its settings, in the folders above.
         (self.folder / "callq.toml").touch()
         self.tally = Tally(self.folder / "tally", jobs)
-        url = redis_url if contender.store == "Redis" else f"sqlite:///{self.folder / 'queue.db'}"
+        url = f"sqlite:///{self.folder / 'queue.db'}" if url == "sqlite" else url
         # Built from nothing, so that no variable of the caller's can retune a contender or point it at a real server.
         self.env = {
             "PATH": os.environ["PATH"],
@@ -33,6 +33,8 @@ class Trial:
             "BENCH_URL": url,
             "CALLQ_URL": url,
         }
+        if contender.needs_tables:
+            self.push("tables")
 
     def __enter__(self):
         return self

@@ -2,4 +2,5 @@
 
 Each has `push_each(numbers)`, which finishes one push before it begins the next, and `push_many(numbers)`, which is the
 library's fastest way to push them all. Job N calls `job.mark(N)`. The store's address is in BENCH_URL.
+A library that does not make its tables on first use also has `make_tables()`, which is never timed.
 """
