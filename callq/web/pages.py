@@ -1,7 +1,6 @@
 """The pages that only look."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 from msgspec import structs
 from starlette.responses import Response
@@ -74,12 +73,12 @@ def jobs(visit: Visit) -> Response:
 
 def job(visit: Visit) -> Response:
     client, wanted = visit.site.client, visit.request.path_params["id"]
-    found = None
-    with suppress(JobNotFound):
+    try:
         found, result = admin.job(wanted, client=client)
-    if found is None:
-        why = "It was deleted or has left the history" if visit.is_store else "This store shows only failed jobs"
-        raise Refusal(404, f"No one job has that id. {why}, or more of the id is needed.")
+    except JobNotFound:
+        if visit.is_store:
+            raise
+        raise Refusal(404, "No failed job has that id, and this store can show no others.") from None
     parents, children = admin.family(found, client=client)
     return visit.page("job", job=found, result=result, parents=parents, children=children, offered=offered)
 

@@ -1,0 +1,142 @@
+import re
+import time
+
+import pytest
+from fastapi import FastAPI
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+import callq
+from callq import admin
+from callq.errors import SettingsError
+from callq.web import access, create_app
+
+pytestmark = pytest.mark.usefixtures("sqlite")
+
+
+def every_request(job_id):
+    """Each method of each route, taken from the app so that a new route cannot be forgotten."""
+    for route in create_app(token="any").router.routes:
+        for verb in ["retry", "cancel", "delete", "purge"] if "{verb}" in route.path else [""]:
+            path = route.path_format.format(id=job_id, verb=verb, name="style.css", rest="nowhere")
+            yield from ((method, path) for method in sorted(route.methods - {"HEAD"}))
+
+
+def is_untouched(handle):
+    return handle.info().state == "ready" and not any(queue.paused for queue in admin.status().queues)
+
+
+@pytest.mark.parametrize("bearer", [None, "wrong", "the-trigger-token"])
+def test_without_the_token_no_route_answers_with_data_or_changes_any(dashboard, bearer):
+    callq.configure(trigger_token="the-trigger-token")
+    handle, stranger = callq.push({"callback": "jobs.echo", "args": ["marker"]}, queue="marker"), dashboard(bearer)
+    form = {"csrf": stranger.form_key(), "all": "yes"}
+    for method, path in every_request(handle.id):
+        if (path, bearer) != ("/trigger", "the-trigger-token"):
+            answer = stranger.request(method, path, data=form if method == "POST" else None)
+            open_to_all = {("GET", "/health"): 200, ("GET", "/static/style.css"): 200, ("GET", "/login"): 303}
+            assert answer.status_code == open_to_all.get((method, path), 401), path
+            assert not re.search("marker|jobs.echo|SQLite|namespace", answer.text), path
+    assert stranger.get("/health").json() == {"ok": True}
+    assert is_untouched(handle)
+
+
+def test_the_token_is_not_taken_from_the_address(dashboard):
+    answer = dashboard(None).get("/jobs?token=the-web-token")
+    assert answer.status_code == 401 and "the-web-token" not in answer.text
+
+
+def test_logging_in_gives_a_session_that_is_not_the_token(dashboard):
+    user = dashboard(None)
+    assert user.log_in(token="wröng").status_code == 401
+    cookie = user.log_in().headers["set-cookie"]
+    assert "the-web-token" not in cookie and "HttpOnly" in cookie and "SameSite=lax" in cookie
+    assert user.get("/").status_code == 200
+    user.post("/logout", csrf=user.form_key())
+    assert user.get("/").status_code == 401
+
+
+def test_a_session_ends_with_its_time_or_with_the_token(dashboard, browser_of, monkeypatch):
+    user, same, other = dashboard(None), dashboard(None), browser_of(create_app(token="another"))
+    user.log_in()
+    same.cookies = other.cookies = user.cookies
+    assert (same.get("/").status_code, other.get("/").status_code) == (200, 401)
+    later = time.time() + access.SESSION_SECONDS + 1
+    monkeypatch.setattr(access, "time", type("Clock", (), {"time": lambda: later}))
+    assert user.get("/").status_code == 401
+
+
+@pytest.mark.parametrize("target", ["//example.invalid", "https://example.invalid", "/\\example.invalid", "/jobs\n"])
+def test_logging_in_leads_only_to_the_dashboards_own_pages(dashboard, target):
+    assert dashboard(None).log_in(next=target).headers["location"] == "/"
+    assert dashboard(None).log_in(next="/jobs?state=failed").headers["location"] == "/jobs?state=failed"
+
+
+def test_every_change_needs_the_key_of_this_browsers_forms(dashboard):
+    handle, user, other = callq.push("jobs.noop"), dashboard(None), dashboard(None)
+    user.log_in(), other.log_in()
+    forged = [("", "none"), (other.form_key(), "same-origin"), (user.form_key(), "same-site")]
+    for method, path in every_request(handle.id):
+        for key, site in forged if method == "POST" and path != "/trigger" else ():
+            answer = user.request(method, path, data={"csrf": key, "all": "yes"}, headers={"sec-fetch-site": site})
+            assert answer.status_code == 403, path
+    assert is_untouched(handle)
+    assert user.post("/pause", csrf=user.form_key()).status_code == 303
+    assert "Paused every queue" in user.get("/").text and "Paused every queue" not in user.get("/").text
+
+
+def test_read_only_refuses_every_change_and_offers_none(dashboard):
+    callq.configure(trigger_token="the-trigger-token")
+    handle, user = callq.push("jobs.noop"), dashboard(read_only=True)
+    for method, path in every_request(handle.id):
+        if method == "POST" and path not in ("/login", "/logout"):
+            assert user.post(path, all="yes", token="the-trigger-token").status_code == 403, path
+    for page in "/", "/jobs", f"/jobs/{handle.id}":
+        assert not re.search('method="post"|data-ask', user.get(page).text)
+    assert is_untouched(handle)
+
+
+def test_an_app_needs_a_token_of_its_own_or_an_authorize():
+    with pytest.raises(SettingsError, match="token= or authorize="):
+        create_app()
+    callq.configure(trigger_token="same")
+    with pytest.raises(SettingsError, match="must differ"):
+        create_app(token="same")
+
+
+def is_staff(request):
+    return request.headers.get("x-role") == "staff"
+
+
+async def is_staff_async(request):
+    return is_staff(request)
+
+
+@pytest.mark.parametrize("authorize", [is_staff, is_staff_async])
+def test_authorize_decides_who_comes_in_and_forms_are_still_checked(browser_of, authorize):
+    user = browser_of(create_app(authorize=authorize))
+    callq.push("jobs.noop")
+    user.cookies.set("callq_session", access.Access("", None).new_session())
+    assert user.get("/").status_code == 403
+    user.headers["x-role"] = "staff"
+    assert user.post("/pause").status_code == 403
+    assert user.post("/pause", csrf=user.form_key()).status_code == 303
+
+
+def test_mounted_under_a_prefix_every_address_and_cookie_stays_under_it(browser_of):
+    handle = callq.push("jobs.noop")
+    user = browser_of(Starlette(routes=[Mount("/ops/queue", create_app(token="the-web-token"))]))
+    answer = user.log_in("/ops/queue", next="/jobs")
+    assert answer.headers["location"] == "/ops/queue/jobs" and "Path=/ops/queue;" in answer.headers["set-cookie"]
+    for page in "/", "/jobs", f"/jobs/{handle.id}", "/change/purge":
+        addresses = re.findall('(?:href|src|action)="([^"#]+)"', user.get(f"/ops/queue{page}").text)
+        assert addresses and all(address.startswith("/ops/queue/") for address in addresses)
+
+
+@pytest.mark.parametrize("path", ["/queue/jobs", "/proxy/queue/jobs"])
+def test_behind_a_proxy_addresses_carry_its_prefix(browser_of, path):
+    host = FastAPI()
+    host.mount("/queue", create_app(token="t"))
+    assert 'href="/proxy/queue/workers"' in browser_of(host, "t", root_path="/proxy").get(path).text
+    alone = browser_of(create_app(token="t"), "t", root_path="/proxy")
+    assert 'href="/proxy/workers"' in alone.get(path.replace("/queue", "")).text

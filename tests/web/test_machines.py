@@ -1,0 +1,129 @@
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import callq
+from callq import admin
+
+from support.project import REPOSITORY
+from support.waiting import wait_until
+
+SECRET = "the-trigger-token"
+
+
+@pytest.fixture
+def monitor(dashboard):
+    def make(**settings):
+        callq.configure(trigger_token=SECRET, **settings)
+        return dashboard(SECRET)
+
+    return make
+
+
+def test_the_trigger_is_off_until_its_token_is_set_and_takes_no_other(sqlite, dashboard, monitor):
+    assert dashboard().get("/trigger?token=").status_code == 404
+    assert [monitor().get(f"/trigger?limit={limit}").status_code for limit in ("0", "-1", "x")] == [400] * 3
+    assert dashboard().get("/trigger").status_code == 401
+
+
+def test_the_trigger_runs_up_to_its_limit_from_its_queue_in_a_runner(project, store, monitor):
+    callq.push("jobs.noop", queue="other"), callq.push("jobs.boom", max_tries=1), callq.push("jobs.boom")
+    callq.push_many({"callback": "jobs.mark", "args": ["ran"]} for _ in range(5))
+    answer = monitor().post("/trigger?queue=default&limit=4").json()
+    assert answer | {"seconds": 0} == {
+        "busy": False,
+        "done": 2,
+        "failed": 1,
+        "retrying": 1,
+        "unfinished": 0,
+        "seconds": 0,
+    }
+    assert os.getpid() not in {mark.pid for mark in project.marks()}
+    assert [queue.ready for queue in admin.status().queues] == [3, 1]
+
+
+def test_the_trigger_fires_due_schedules(project, sqlite, monitor):
+    project.write("callq.toml", '[schedules.tidy]\ncallback = "jobs.noop"\nevery = "1d"')
+    caller = monitor()
+    assert caller.get("/trigger").json()["done"] == 0
+    callq.Client().link.write(lambda store, token: store.advance(token, 86_400_000))
+    assert caller.get("/trigger").json()["done"] == 1
+
+
+def test_a_second_call_returns_at_once_while_one_runs(project, sqlite, monitor):
+    callq.push({"callback": "jobs.gated", "args": ["slow"]})
+    caller = monitor()
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(caller.get, "/trigger")
+        project.wait_for_mark("slow")
+        assert caller.get("/trigger").json()["busy"] is True
+        project.open_gate("slow")
+        assert first.result().json()["done"] == 1
+
+
+def test_a_job_that_outlasts_the_triggers_time_is_handed_back(sqlite, monitor):
+    handle = callq.push({"callback": "jobs.gated", "args": ["never"]})
+    assert monitor(max_time=1, grace=0).get("/trigger").json()["done"] == 0
+    assert (handle.info().state, handle.info().tries) == ("ready", 0)
+
+
+def test_callq_web_prints_a_random_token_once_and_never_the_triggers(project, sqlite, serve, http):
+    server = serve(env={"CALLQ_TRIGGER_TOKEN": SECRET})
+    callq.push("jobs.noop")
+    assert http.get(f"{server.url}/trigger?token={SECRET}").json()["done"] == 1
+    assert http.get(server.url, headers={"authorization": f"Bearer {server.token}"}).status_code == 200
+    assert "Cannot listen" in project.callq("web", "--port", server.url.rpartition(":")[2], status=1).stderr
+    output = server.stop()
+    assert output.count(server.token) == 1 and SECRET not in output and "Traceback" not in output
+
+
+def test_metrics_give_counts_and_totals_by_queue(project, store, dashboard):
+    name = 'a "b" \\'
+    callq.push_many(["jobs.noop", "jobs.noop", "jobs.boom"], queue=name, max_tries=1)
+    project.drain()
+    callq.push("jobs.noop", queue=name), admin.pause(name)
+    samples = {
+        (sample.name, *sorted(sample.labels.values())): sample.value
+        for family in text_string_to_metric_families(dashboard().get("/metrics").text)
+        for sample in family.samples
+    }
+    assert samples["callq_jobs", name, "ready"] == samples["callq_queue_paused", name] == 1
+    assert (samples["callq_tries_total", name, "done"], samples["callq_tries_total", name, "failed"]) == (2, 1)
+    assert samples["callq_run_seconds_total", name] > samples["callq_workers",] == 0
+    assert dashboard().get("/health").json().items() >= {"ok": True, "workers": 0, "ready": 1, "failed": 1}.items()
+
+
+def test_the_fastapi_example_reports_progress_and_mounts_the_dashboard(project, sqlite, uvicorn, http):
+    shutil.copytree(REPOSITORY / "examples/fastapi_service", ".", dirs_exist_ok=True)
+    project.plugin("callq.add_action('callq/after_job', lambda: jobs.gated('held'))")
+    server = uvicorn("service:app", env={"CALLQ_WEB_TOKEN": "t", "CALLQ_TRIGGER_TOKEN": SECRET})
+    started = http.post(f"{server.url}/reports?below=1000").json()
+    assert http.get(started["poll"]).json() == {"state": "ready", "progress": None, "result": None}
+    project.worker()
+    assert wait_until(lambda: http.get(started["poll"]).json()["progress"])["total"] == 20
+    project.open_gate("held")
+    assert wait_until(lambda: http.get(started["poll"]).json()["result"]) == {"below": 1000, "primes": 168}
+    assert http.get(f"{server.url}/reports/unknown").status_code == 404
+    page = f"{server.url}/queue/jobs/{started['id']}"
+    assert http.get(page).status_code == 401
+    assert "reports.count_primes" in http.get(page, headers={"authorization": "Bearer t"}).text
+
+    assert [http.get(f"{server.url}{path}?token={SECRET}").status_code for path in ("/queue/trigger", "/x")] == [
+        200,
+        404,
+    ]
+    assert SECRET not in server.wait_for("GET /x").output and "GET /queue/trigger" in server.output
+
+
+def test_calls_to_the_trigger_leave_no_process_or_descriptor_behind(sqlite, serve, http):
+    server = serve(env={"CALLQ_TRIGGER_TOKEN": SECRET})
+    process, descriptors = psutil.Process(server.pid), []
+    for _ in range(4):
+        callq.push("jobs.noop")
+        assert http.get(f"{server.url}/trigger?token={SECRET}").json()["done"] == 1
+        descriptors.append(process.num_fds())
+    wait_until(lambda: process.num_fds() <= descriptors[0] and not process.children(), 10, lambda: str(descriptors))
