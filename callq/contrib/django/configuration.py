@@ -1,0 +1,43 @@
+"""From Django's settings to callq's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+
+import callq
+from callq.contrib.django import smtp
+
+_OWN_NAMES = ("django", "callq.contrib.django")
+_applied: set[str] = set()
+
+
+def apply() -> None:
+    given = getattr(settings, "CALLQ", {})
+    if not isinstance(given, Mapping):
+        raise ImproperlyConfigured(f"settings.CALLQ must be a dict, not {type(given).__name__}.")
+    values = {str(name).lower(): value for name, value in given.items()}
+    # What the settings file and the environment say, or in a runner its worker.
+    found = callq.Client().settings
+    try:
+        own = callq.Client(**values).settings
+    except callq.SettingsError as error:
+        raise ImproperlyConfigured(str(error).replace("Client()", "settings.CALLQ")) from None
+    # First, so that a runner has set Django up by the time that another plugin imports a model.
+    values["plugins"] = ["django", *(name for name in (*found.plugins, *own.plugins) if name not in _OWN_NAMES)]
+    tables = found.plugin | own.plugin
+    # A server that is named for callq must not be sent the password of Django's.
+    if "host" not in tables.get("mail", {}) and (server := smtp.server()):
+        tables["mail"] = server | tables.get("mail", {})
+    if tables != found.plugin or "plugin" in values:
+        values["plugin"] = tables
+    callq.configure(**dict.fromkeys(_applied) | values)
+    _applied.clear()
+    _applied.update(values)
+
+
+def follow(setting: str, **_: Any) -> None:
+    """Keep up with override_settings."""
+    if setting == "CALLQ":
+        apply()

@@ -1,0 +1,110 @@
+"""Treat database connections around a job as Django does around a request."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from inspect import isawaitable
+from typing import Any
+
+from asgiref.sync import ThreadSensitiveContext, async_to_sync, sync_to_async
+from django.db import connections
+
+import callq
+
+_runners = 0
+_thread = threading.local()
+# The connections that were in a transaction before this try began. It is unset where the try is not a runner's.
+_foreign: ContextVar[list[Any]] = ContextVar("callq_django_foreign")
+
+
+def add_hooks() -> None:
+    callq.add_action("callq/runner_started", _runner_started)
+    callq.add_action("callq/runner_stopping", _runner_stopping)
+    callq.add_filter("callq/callable", _wrap, priority=1000)
+    # Outside the hooks of other plugins, which may use the database too.
+    for name in "before_job", "job_retrying", "job_failed":
+        callq.add_action(f"callq/{name}", _begin, priority=-1000)
+    for name in "after_job", "job_exception", "job_retrying", "job_failed":
+        callq.add_action(f"callq/{name}", _end, priority=1000)
+
+
+def _runner_started() -> None:
+    global _runners
+    _runners += 1
+
+
+def _runner_stopping() -> None:
+    global _runners
+    _runners -= 1
+
+
+def _in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _begin() -> None:
+    # Otherwise the job runs inside its pusher, a test or another job, and the connections are theirs.
+    if _runners and not getattr(_thread, "in_job", False) and not _in_event_loop():
+        _foreign.set([each for each in connections.all(initialized_only=True) if each.in_atomic_block])
+        _end()
+
+
+def _end() -> None:
+    if (foreign := _foreign.get(None)) is None:
+        return
+    for connection in connections.all(initialized_only=True):
+        if connection in foreign:
+            continue
+        # With DEBUG on, the log would hold every job's queries.
+        connection.queries_log.clear()
+        if connection.in_atomic_block:
+            # A block that was never left would swallow the writes and the pushes of every later job.
+            connection.close()
+            del connections[connection.alias]
+        else:
+            connection.close_if_unusable_or_obsolete()
+
+
+def _is_pending(value: object) -> bool:
+    return isawaitable(value) and not isinstance(value, callq.Handle)
+
+
+def _wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        was_in_job, _thread.in_job = getattr(_thread, "in_job", False), True
+        try:
+            value = function(*args, **kwargs)
+        except callq.Retry:
+            # No hook follows a Retry.
+            _end()
+            raise
+        finally:
+            _thread.in_job = was_in_job
+        if not _is_pending(value):
+            return value
+        if _foreign.get(None) is not None:
+            return _with_own_thread(value)
+        # This brings the job's queries back to the caller's thread, where they see its transaction.
+        return value if _in_event_loop() else async_to_sync(_finish)(value)
+
+    return call
+
+
+async def _finish(value: Any) -> Any:
+    while _is_pending(value):
+        value = await value
+    return value
+
+
+async def _with_own_thread(value: Any) -> Any:
+    # By default the queries of all async jobs share one thread, and so a connection that none of them may close.
+    async with ThreadSensitiveContext():
+        try:
+            return await _finish(value)
+        finally:
+            await sync_to_async(connections.close_all)()

@@ -1,0 +1,26 @@
+"""Bring up callq and Django together, whichever was started."""
+
+import os
+
+import django
+from django.apps import apps
+from django.conf import ENVIRONMENT_VARIABLE, settings
+from django.core.signals import setting_changed
+
+import callq
+from callq.contrib.django import commits, configuration, connections, instances
+from callq.contrib.django.tasks import hooks as task_hooks
+
+
+def start() -> None:
+    if not settings.configured and not os.environ.get(ENVIRONMENT_VARIABLE):
+        raise callq.SettingsError(
+            f'Django has no settings. Set {ENVIRONMENT_VARIABLE}, or run "python manage.py callq" in place of "callq".'
+        )
+    # Before the apps load, as their modules may push.
+    configuration.apply()
+    setting_changed.connect(configuration.follow)
+    for part in instances, commits, connections, task_hooks:
+        part.add_hooks()
+    if not apps.loading:
+        django.setup()

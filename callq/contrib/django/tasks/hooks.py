@@ -1,0 +1,42 @@
+"""Where tasks meet callq's hooks. The tasks framework is imported only once there is a task."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import callq
+
+# The metadata that marks a job as an enqueued task.
+MARK = "django_task"
+
+
+def add_hooks() -> None:
+    # First, so that other filters get something that they can call.
+    callq.add_filter("callq/callable", _callable, priority=-1000)
+    callq.add_action("callq/after_push", _after_push)
+    callq.add_action("callq/after_job", _after_job)
+    callq.add_action("callq/job_failed", _job_failed)
+
+
+def _running() -> Any:
+    return import_module("callq.contrib.django.tasks.running")
+
+
+def _callable(target: Any, job: callq.Job) -> Callable[..., Any]:
+    is_task = MARK in job.meta or (not callable(target) and hasattr(target, "get_backend"))
+    return _running().as_function(target, job) if is_task else target  # type: ignore[no-any-return]
+
+
+def _after_push(job: callq.Job) -> None:
+    if MARK in job.meta:
+        _running().enqueued(job)
+
+
+def _after_job(job: callq.Job, value: Any) -> None:
+    if MARK in job.meta:
+        _running().succeeded(value)
+
+
+def _job_failed(error: BaseException, job: callq.Job) -> None:
+    if MARK in job.meta:
+        _running().failed(error, job)

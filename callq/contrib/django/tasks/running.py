@@ -1,0 +1,73 @@
+"""Call a task in a runner, and send the signals of its life."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from inspect import iscoroutinefunction
+from typing import Any
+
+from django.utils import timezone
+
+import callq
+from callq.contrib.django.tasks import results
+from callq.contrib.django.tasks.framework import base, normalize_json, signals
+from callq.contrib.django.tasks.hooks import MARK
+
+_current: ContextVar[Any] = ContextVar("callq_django_task")
+
+
+def _send(signal: Any, result: Any) -> None:
+    # A receiver's error is logged. It must not fail a task, or repeat one that has run.
+    signal.send_robust(type(result.task.get_backend()), task_result=result)
+
+
+def enqueued(job: callq.Job) -> None:
+    _send(signals.task_enqueued, results.of_job(results.find(job), job))
+
+
+def as_function(target: Any, job: callq.Job) -> Callable[..., Any]:
+    """A job with no mark was pushed or scheduled by the task's path. It has no result to tell receivers of."""
+    is_enqueued = MARK in job.meta
+    task = results.task_of(target, job.meta[MARK]) if is_enqueued else target
+
+    def begin() -> list[Any]:
+        result, now = results.of_job(task, job), timezone.now()
+        if job.tries > 1:
+            with suppress(callq.CallqError):
+                result.errors.extend(results.errors_of(callq.get(job.id).info()))
+        results.update(result, "RUNNING", started_at=now, last_attempted_at=now)
+        result.worker_ids.extend([results.WORKER] * job.tries)
+        _current.set(result)
+        if is_enqueued:
+            _send(signals.task_started, result)
+        return [base.TaskContext(task_result=result)] if task.takes_context else []
+
+    async def finish(pending: Awaitable[Any]) -> Any:
+        return normalize_json(await pending)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        value = task.func(*begin(), *args, **kwargs)
+        return finish(value) if iscoroutinefunction(task.func) else normalize_json(value)
+
+    return call
+
+
+def succeeded(value: Any) -> None:
+    result = results.update(_current.get(), "SUCCESSFUL", finished_at=timezone.now(), _return_value=value)
+    _send(signals.task_finished, result)
+
+
+def failed(error: BaseException, job: callq.Job) -> None:
+    try:
+        result = results.stored(callq.get(job.id).info())
+    except callq.CallqError:
+        result = results.of_job(results.find(job), job)
+        ended = {"errors": [results.error_of(error)], "worker_ids": [results.WORKER] * job.tries}
+        results.update(result, "FAILED", finished_at=timezone.now(), **ended)
+    traceback = error.__traceback__
+    # Receivers, Django's own logger among them, read the error from sys.exc_info().
+    try:
+        raise error
+    except BaseException:
+        error.__traceback__ = traceback
+        _send(signals.task_finished, result)

@@ -1,0 +1,203 @@
+"""Trace each job from its push to its runs, by OpenTelemetry's messaging conventions."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from inspect import isawaitable
+from typing import Any
+
+import callq
+
+try:
+    from opentelemetry import context, propagate, trace
+    from opentelemetry.trace import Span, SpanKind, StatusCode
+except ModuleNotFoundError as error:
+    raise callq.SettingsError(
+        f'The "otel" extra is missing (no module named {error.name!r}). '
+        "In callq's checkout, run: pip install '.[otel]'. From git, run: pip install 'callq[otel] @ git+<URL>'."
+    ) from None
+
+# The metadata that carries the context.
+KEY = "otel"
+_SENT_AT = "callq-sent-at"
+# Each operation's type and kind of span. A send is no PRODUCER, as its context is not the one that the job carries.
+_OPERATIONS = {
+    "create": ("create", SpanKind.PRODUCER),
+    "send": ("send", SpanKind.CLIENT),
+    "process": ("process", SpanKind.CONSUMER),
+    "fail": ("settle", SpanKind.CLIENT),
+}
+_LAST = 2000
+
+_tracer = trace.get_tracer("callq", callq.__version__)
+_was_called: ContextVar[bool] = ContextVar("callq_otel_called", default=False)
+
+
+def _carried(job: Mapping[str, Any]) -> context.Context:
+    carrier = job.meta.get(KEY) if isinstance(job, callq.Job) else None
+    headers = carrier.items() if isinstance(carrier, dict) else ()
+    return propagate.extract({name: value for name, value in headers if isinstance(value, str)}, context.Context())
+
+
+def _start(operation: str, job: Any, parent: context.Context | None = None, at: int | None = None) -> Span:
+    """`job` is a Job, or before it is checked whatever was pushed."""
+    keys = job if isinstance(job, Mapping) else {}
+    category, kind = _OPERATIONS[operation]
+    name = operation
+    attributes: dict[str, str | int] = {
+        "messaging.system": "callq",
+        "messaging.operation.name": operation,
+        "messaging.operation.type": category,
+    }
+    if isinstance(queue := keys.get("queue"), str):
+        attributes["messaging.destination.name"] = queue = str.__str__(queue)
+        name += f" {queue}"
+    if callback := _name_of(keys.get("callback")):
+        attributes["messaging.callq.callback"] = callback
+    if isinstance(job, callq.Job):
+        attributes["messaging.message.id"] = job.id
+        if job.tries:
+            attributes["messaging.callq.try"] = job.tries
+    created = trace.get_current_span(_carried(keys)).get_span_context()
+    links = [trace.Link(created)] if created.is_valid else []
+    return _tracer.start_span(name, parent, kind, attributes, links, at)
+
+
+def _name_of(callback: Any) -> str:
+    # Never its repr: a partial's shows arguments.
+    if hasattr(callback, "__qualname__"):
+        return f"{getattr(callback, '__module__', '')}.{callback.__qualname__}"
+    return callback if isinstance(callback, str) else ""
+
+
+def _record(span: Span, error: BaseException) -> None:
+    kind = type(error)
+    name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+    span.set_attribute("error.type", name)
+    span.set_status(StatusCode.ERROR, name)
+    span.record_exception(error)
+
+
+# No span stays open from one of the pusher's hooks to the next, as the next may never come: a twin is not stored, a
+# transaction is rolled back, or a later job of push_many is refused.
+@callq.filter("callq/job", priority=_LAST)
+def _create(job: dict[str, Any]) -> dict[str, Any]:
+    meta = {} if job.get("meta") is None else job["meta"]
+    if not isinstance(meta, Mapping):
+        return job
+    span = _start("create", job)
+    span.end()
+    carrier: dict[str, str] = {}
+    propagate.inject(carrier, trace.set_span_in_context(span))
+    return job | {"meta": {**meta, KEY: carrier}} if carrier else job
+
+
+@callq.action("callq/before_push", priority=_LAST)
+def _note_time(job: callq.Job) -> None:
+    # The job is encoded by now, so this is not stored, and it is freed with the push however that ends.
+    if isinstance(carrier := job.meta.get(KEY), dict):
+        carrier[_SENT_AT] = time.time_ns()
+
+
+def _start_send(job: Any) -> Span:
+    carrier = job.meta.get(KEY) if isinstance(job, callq.Job) else None
+    return _start("send", job, at=carrier.pop(_SENT_AT, None) if isinstance(carrier, dict) else None)
+
+
+@callq.action("callq/after_push", priority=-_LAST)
+def _sent(job: callq.Job) -> None:
+    _start_send(job).end()
+
+
+@callq.action("callq/push_exception", priority=-_LAST)
+def _not_sent(error: BaseException, job: Any) -> None:
+    span = _start_send(job)
+    _record(span, error)
+    span.end()
+
+
+def _start_try(job: callq.Job) -> Span:
+    _was_called.set(True)
+    carried = _carried(job)
+    span = _start("process", job, carried)
+    # Never detached: each try has a context of its own, and the hooks after the call belong to the trace too.
+    context.attach(trace.set_span_in_context(span, carried))
+    return span
+
+
+@contextmanager
+def _ended_by_errors(span: Span) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, callq.Retry):
+            span.set_attribute("messaging.callq.retry", True)
+        elif not (isinstance(error, SystemExit) and error.code in (0, None)):
+            _record(span, error)
+        span.end()
+        raise
+
+
+def _is_pending(value: object) -> bool:
+    return isawaitable(value) and not isinstance(value, callq.Handle)
+
+
+@callq.filter("callq/callable", priority=_LAST)
+def _trace(function: Callable[..., Any], job: callq.Job) -> Callable[..., Any]:
+    async def finish(span: Span, value: Any) -> Any:
+        with _ended_by_errors(span):
+            while _is_pending(value):
+                value = await value
+        span.end()
+        return value
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        span = _start_try(job)
+        with _ended_by_errors(span):
+            value = function(*args, **kwargs)
+        if _is_pending(value):
+            return finish(span, value)
+        span.end()
+        return value
+
+    return call
+
+
+@callq.action("callq/job_exception", priority=-_LAST)
+def _never_called(error: BaseException, job: callq.Job) -> None:
+    if not _was_called.get():
+        span = _start_try(job)
+        _record(span, error)
+        span.end()
+
+
+def _cut_short(job: callq.Job, kind: str, summary: str) -> None:
+    """A runner that is killed takes its span with it, so another span must tell of the failure."""
+    if kind in ("timeout", "crash", "lost"):
+        span = _start("fail", job, _carried(job))
+        span.set_attribute("error.type", kind)
+        span.set_status(StatusCode.ERROR, summary)
+        span.end()
+
+
+@callq.action("callq/job_retrying")
+def _retrying(job: callq.Job) -> None:
+    # This hook is not told why, and a broker cannot be asked.
+    with suppress(callq.CallqError):
+        for failure in callq.get(job.id).info().errors:
+            if failure.try_number == job.tries:
+                _cut_short(job, failure.kind, failure.summary)
+
+
+@callq.action("callq/job_failed")
+def _failed(error: BaseException, job: callq.Job) -> None:
+    # One that was raised is about another job, which this one waited for.
+    if isinstance(error, callq.JobFailed) and error.__traceback__ is None:
+        _cut_short(job, error.kind, str(error))
+
+
+@callq.action("callq/runner_stopping", priority=_LAST)
+def _flush() -> None:
+    if flush := getattr(trace.get_tracer_provider(), "force_flush", None):
+        flush()

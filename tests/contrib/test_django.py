@@ -1,0 +1,372 @@
+"""Settings, the command, transactions and connections. Django runs only in other processes, on the example shop."""
+
+import json
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from support.project import REPOSITORY
+
+PRELUDE = """\
+import django
+django.setup()
+import asyncio, subprocess, sys
+import callq, callq.testing, jobs, pytest
+from asgiref.sync import async_to_sync, sync_to_async
+from callq import admin
+from django.db import connection, connections, transaction
+from shop.models import Order
+from support.waiting import wait_until
+
+def work(*flags):
+    subprocess.run([sys.executable, "manage.py", "callq", "run", *map(str, flags)], check=True)
+
+def waiting():
+    return [job.args[0] for job in admin.jobs(admin.Filter(state="ready")).jobs]
+"""
+
+
+class Shop:
+    def __init__(self, project):
+        self.project = project
+        self.write = project.write
+
+    def set(self, text):
+        with open(self.project.folder / "shop/settings.py", "a") as file:
+            print(textwrap.dedent(text), file=file)
+
+    def manage(self, *args, status=0):
+        done = subprocess.run([sys.executable, "manage.py", *args], capture_output=True, text=True, timeout=120)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    def run(self, code, prelude=""):
+        environment = {"DJANGO_SETTINGS_MODULE": "shop.settings", "PYTHONPATH": str(REPOSITORY / "tests")}
+        return self.project.python(PRELUDE + prelude + textwrap.dedent(code), env=environment)
+
+
+@pytest.fixture(scope="session")
+def migrated(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("django") / "shop"
+    shutil.copytree(REPOSITORY / "examples/django_shop", folder, ignore=shutil.ignore_patterns("*.db*", "__pycache__"))
+    subprocess.run([sys.executable, "manage.py", "migrate"], cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture
+def shop(project, migrated, monkeypatch):
+    monkeypatch.delenv("DJANGO_SETTINGS_MODULE", raising=False)
+    shutil.copytree(migrated, project.folder, dirs_exist_ok=True)
+    return Shop(project)
+
+
+@pytest.mark.parametrize("way", ["manage.py", "callq"])
+def test_a_worker_has_djangos_settings_and_every_plugin_after_the_models(shop, project, way):
+    for name in "filed", "listed":
+        shop.write(
+            f"plugins/{name}.py",
+            f"""
+            import callq, jobs
+            from shop.models import Order
+            callq.add_action("callq/worker_started", lambda: jobs.mark("{name} in the worker"))
+            callq.add_action("callq/before_job", lambda: jobs.mark(f"{name} sees {{Order.objects.count()}}"))
+            """,
+        )
+    shop.write("callq.toml", 'plugins = ["filed"]' if way == "manage.py" else 'plugins = ["django", "filed"]')
+    shop.set('CALLQ |= {"PLUGINS": ["listed"], "namespace": "shop"}')
+    shop.run("callq.push('shop.jobs.pack', args=[Order.objects.create(quantity=1).pk])")
+    if way == "manage.py":
+        worker = project.start(sys.executable, "manage.py", "callq", "process", "--delay=50")
+    else:
+        worker = project.worker(env={"DJANGO_SETTINGS_MODULE": "shop.settings"})
+    assert "django, filed, listed" in worker.wait_for("shop.jobs.pack").stop()
+    assert set(project.names()) == {"filed in the worker", "listed in the worker", "filed sees 1", "listed sees 1"}
+    shop.run("assert Order.objects.get().is_packed")
+
+
+def test_the_command_passes_on_flags_help_and_the_exit_status(shop):
+    shop.write("shop/other.py", "from shop.settings import *\nCALLQ['queues'] = ['elsewhere']")
+    said = shop.manage("callq", "--namespace=second", "run", "--settings", "shop.other", "--log-format", "json").stdout
+    started = json.loads(said.splitlines()[0])["message"]
+    assert "elsewhere" in started and "second" in started
+    assert "manage.py callq process" in shop.manage("callq", "process", "--help").stdout
+    assert "listen-all" in shop.manage("help", "callq").stdout
+    assert "--nonsense" in shop.manage("callq", "process", "--nonsense", status=2).stderr
+    shop.manage("callq", "retry", "0" * 32, status=1)
+
+
+def test_a_mistake_in_the_settings_is_named(shop, project):
+    missing = project.callq("run", env={"CALLQ_PLUGINS": "django"}, status=2).stderr
+    assert "Set DJANGO_SETTINGS_MODULE" in missing
+    shop.set("CALLQ['max_trys'] = 2")
+    assert 'settings.CALLQ: unknown setting "max_trys". Did you mean' in shop.manage("check", status=1).stderr
+
+
+def test_an_app_that_is_listed_earlier_can_push_while_it_loads(shop):
+    shop.write("early/__init__.py")
+    shop.write("early/models.py", "import callq\ncallq.push('jobs.mark', args=['early'])")
+    shop.set("INSTALLED_APPS.insert(0, 'early')")
+    shop.run("assert waiting() == ['early']")
+
+
+def test_override_settings_changes_the_store_and_back(shop):
+    shop.run("""
+        from django.test import override_settings
+        with override_settings(CALLQ={"url": "sync://", "namespace": "other"}):
+            assert callq.push("jobs.echo", args=[1]).result(0) == 1
+        callq.push("jobs.mark", args=["stored"])
+        assert waiting() == ["stored"]
+        assert callq.Client("sqlite:///jobs.db").get(admin.jobs().jobs[0].id).info()
+    """)
+
+
+def test_a_push_is_checked_at_once_stored_on_commit_and_dropped_on_rollback(shop):
+    shop.run("""
+        push = lambda name, **keys: callq.push("jobs.mark", args=[name], **keys)
+        with transaction.atomic():
+            first = push("first")
+            with pytest.raises(callq.InvalidJob):
+                push("wrong", delay="soon")
+            with pytest.raises(KeyError), transaction.atomic():
+                push("undone")
+                with transaction.atomic():
+                    push("undone within")
+                raise KeyError
+            with transaction.atomic():
+                callq.push_many([callq.call(jobs.mark, "second"), callq.call(jobs.mark, "third")])
+            later, child = push("later", delay="1h"), push("child", depends_on=first)
+            assert admin.jobs().jobs == []
+        assert waiting() == ["first", "second", "third"]
+        assert [each.info().state for each in (first, later, child)] == ["ready", "scheduled", "blocked"]
+        with pytest.raises(KeyError), transaction.atomic():
+            push("undone"), push("undone", delay=1)
+            raise KeyError
+        assert len(admin.jobs().jobs) == 5
+    """)
+
+
+def test_a_push_waits_for_every_database_that_is_in_a_transaction(shop):
+    shop.set("DATABASES['other'] = DATABASES['default'] | {'NAME': BASE_DIR / 'other.db'}")
+    shop.run("""
+        push = lambda name: callq.push("jobs.mark", args=[name])
+        with transaction.atomic("other"):
+            with transaction.atomic():
+                push("both")
+            with pytest.raises(KeyError), transaction.atomic("other"):
+                with transaction.atomic():
+                    push("its savepoint is undone")
+                raise KeyError
+            with pytest.raises(KeyError), transaction.atomic():
+                push("the inner one is undone")
+                raise KeyError
+            assert waiting() == []
+        assert waiting() == ["both"]
+    """)
+
+
+def test_one_failed_send_is_logged_and_the_others_go(shop):
+    done = shop.run("""
+        with transaction.atomic():
+            callq.push("jobs.mark", args=["orphan"], depends_on="0" * 32)
+            callq.push("jobs.mark", args=["next"])
+            transaction.on_commit(lambda: print("the project's own"))
+        assert waiting() == ["next"]
+    """)
+    assert "failed after the commit" in done.stderr
+    assert "the project's own" in done.stdout
+
+
+def test_a_push_that_has_no_commit_to_wait_for_is_stored_at_once(shop):
+    shop.run("""
+        sends = []
+        callq.add_filter("callq/send", lambda send: sends.append(send) or send, priority=0)
+        callq.add_filter("callq/send", lambda send: sends.append(send) or send, priority=9999)
+        callq.push_many([callq.call(jobs.mark, "batched")])
+        assert sends[0] is sends[1]
+        asyncio.run(callq.apush("jobs.mark", args=["async"]))
+        transaction.set_autocommit(False)
+        with transaction.atomic():
+            callq.push("jobs.mark", args=["manual"])
+        assert waiting() == ["batched", "async", "manual"]
+    """)
+
+
+def test_async_code_joins_its_callers_transaction_through_sync_to_async(shop):
+    shop.run("""
+        async def view():
+            await sync_to_async(callq.push)("jobs.mark", args=["held"])
+        with transaction.atomic():
+            async_to_sync(view)()
+            assert waiting() == []
+        assert waiting() == ["held"]
+    """)
+
+
+@pytest.mark.xfail(strict=True, reason="callq/send cannot tell that a push has a connection")
+def test_a_push_with_a_connection_is_written_inside_the_transaction(shop):
+    shop.set("CALLQ['url'] = f'sqlite:///{BASE_DIR}/shop.db'")
+    shop.run("""
+        admin.migrate()
+        with transaction.atomic():
+            callq.push("jobs.mark", args=["inside"], connection=connection)
+            assert connection.cursor().execute("SELECT count(*) FROM callq_jobs").fetchone() == (1,)
+        assert waiting() == ["inside"]
+    """)
+
+
+def test_instances_and_querysets_are_refused_wherever_they_are(shop):
+    shop.run("""
+        from functools import partial
+        from types import SimpleNamespace
+        from django.test.utils import CaptureQueriesContext
+        from django.utils.functional import SimpleLazyObject
+        order, orders = Order.objects.create(quantity=1), Order.objects.all()
+        cases = {
+            "args[0] is a shop.Order instance": {"args": [order]},
+            'args[1]["all"][0] is a queryset': {"args": [1, {"all": (orders,)}]},
+            'kwargs["user"] is a shop.Order instance': {"kwargs": {"user": SimpleLazyObject(lambda: order)}},
+            'meta["raw"] is a queryset': {"meta": {"raw": Order.objects.raw("SELECT 1")}},
+            "about is a queryset": {"about": orders.values_list("pk")},
+            "args[0]'s key is a": {"args": [{order: 1}]},
+            "args[0] holds a shop.Order": {"args": [{order}]},
+            "args[0] holds a queryset": {"args": [SimpleNamespace(inner=[orders])]},
+            "callback is a method of a shop.Order": {"callback": order.save},
+            "callback is a method of a queryset": {"callback": orders.delete},
+            "callback.func is a method of a": {"callback": partial(order.save)},
+            "callback.args[0] is a": {"callback": partial(print, order)},
+            "callback holds a shop.Order": {"callback": lambda: order.pk},
+        }
+        for words, job in cases.items():
+            with CaptureQueriesContext(connection) as queries, pytest.raises(callq.InvalidJob) as caught:
+                callq.push({"callback": "jobs.noop", **job})
+            assert words in str(caught.value) and ". Pass " in str(caught.value), caught.value
+            assert not queries
+        circle = []
+        circle.append(circle)
+        for odd in circle, sys.stdin:
+            with pytest.raises(callq.InvalidJob):
+                callq.push("jobs.noop", args=[odd])
+        callq.push(lambda: Order.objects.count(), args=[order.pk, Order, list(orders.values_list("pk", flat=True))])
+    """)
+
+
+PROBES = """
+    import callq
+    from asgiref.sync import sync_to_async
+    from django.db import connection, transaction
+    from shop.models import Order
+
+    used = []
+
+    def query():
+        Order.objects.count()
+        used.append(connection.connection)
+        return len({id(each) for each in used})
+
+    def spoil():
+        connection.ensure_connection()
+        connection.connection.close()
+        connection.is_usable = lambda: False
+        Order.objects.count()
+
+    def leak():
+        transaction.atomic().__enter__()
+        Order.objects.create(quantity=1)
+
+    def write():
+        Order.objects.create(quantity=2)
+
+    async def query_async():
+        return await sync_to_async(query)()
+
+    async def count():
+        return await Order.objects.acount()
+
+    def nest():
+        query()
+        before = connection.connection
+        callq.Client("sync://").push(query)
+        return connection.connection is before
+
+    def still_open():
+        found = 0
+        for each in used:
+            try:
+                found += each.total_changes >= 0
+            except Exception:
+                pass
+        return found
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--concurrency", 3], ["--runners", 0]], ids=str)
+def test_a_runner_closes_old_connections_around_each_job(shop, flags):
+    shop.write("probes.py", PROBES)
+    shop.run(f"""
+        handles = callq.push_many(["probes.query", "probes.query_async"] * 4)
+        nested = callq.push("probes.nest")
+        left = callq.push("probes.still_open", depends_on=[*handles, nested])
+        work(*{flags})
+        assert max(each.result(0) for each in handles) >= 8
+        assert (nested.result(0), left.result(0)) == (True, 0)
+    """)
+
+
+def test_a_lasting_connection_is_kept_until_a_job_breaks_it_or_leaves_it_in_a_transaction(shop):
+    shop.write("probes.py", PROBES)
+    shop.set("DATABASES['default']['CONN_MAX_AGE'] = None")
+    shop.run("""
+        names = "query", "query", "spoil", "query", "leak", "write"
+        handles = callq.push_many([f"probes.{name}" for name in names], max_tries=1)
+        work()
+        assert [handles[index].result(0) for index in (0, 1, 3)] == [1, 1, 2]
+        assert [order.quantity for order in Order.objects.all()] == [2]
+    """)
+
+
+def test_a_job_that_runs_in_its_caller_leaves_the_callers_connection_and_transaction(shop):
+    shop.write("probes.py", PROBES)
+    shop.run("""
+        from django.core.management import CommandError, call_command
+        Order.objects.count()
+        own = connection.connection
+        callq.Client("sync://").push("probes.query")
+        with callq.testing.Queue() as queue:
+            counted = callq.push("probes.count")
+            with transaction.atomic():
+                Order.objects.create(quantity=1)
+                queue.drain()
+                assert counted.result(0) == 1
+        callq.push("probes.write")
+        with transaction.atomic():
+            call_command("callq", "run", "--runners", "0")
+        callq.Client("sync://").push("probes.query")
+        assert connection.connection is own and Order.objects.count() == 2
+        with pytest.raises(CommandError) as caught:
+            call_command("callq", "nonsense")
+        assert caught.value.returncode == 2
+    """)
+
+
+def test_a_test_case_sees_its_pushes(shop):
+    shop.write(
+        "shop/tests.py",
+        """
+        import callq.testing
+        from django.test import TestCase
+        from shop.models import Order
+
+        class Orders(TestCase):
+            def test_an_order_is_packed(self):
+                with callq.testing.Queue() as queue:
+                    with self.captureOnCommitCallbacks(execute=True):
+                        self.client.post("/orders", {"email": "buyer@example.com", "quantity": 1})
+                    callq.push("jobs.noop")
+                    assert queue.drain() == 2
+                assert Order.objects.get().is_packed
+        """,
+    )
+    assert "Ran 1 test" in shop.manage("test", "shop").stderr
