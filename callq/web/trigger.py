@@ -47,10 +47,13 @@ class Trigger:
 
     def _work(self, client: Client, queues: Sequence[str], limit: int) -> dict[str, int]:
         given = client.settings
+        max_time = given.max_time or MAX_TIME
         settings = structs.replace(
             given,
             limit=limit,
-            max_time=given.max_time or MAX_TIME,
+            max_time=max_time,
+            # A job that cannot fit in one call would be handed back for ever, and hold up all those behind it.
+            timeout=min(given.timeout or max_time, max_time),
             grace=GRACE if given.grace is None else given.grace,
             stop_when_empty=True,
             queues=tuple(dict.fromkeys(queues, 0).items()) or given.queues,

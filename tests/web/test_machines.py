@@ -66,9 +66,15 @@ def test_a_second_call_returns_at_once_while_one_runs(project, sqlite, monitor):
 
 
 def test_a_job_that_outlasts_the_triggers_time_is_handed_back(sqlite, monitor):
-    handle = callq.push({"callback": "jobs.gated", "args": ["never"]})
+    handle = callq.push({"callback": "jobs.gated", "args": ["never"]}, timeout=60)
     assert monitor(max_time=1, grace=0).get("/trigger").json()["done"] == 0
     assert (handle.info().state, handle.info().tries) == ("ready", 0)
+
+
+def test_a_job_too_long_for_any_call_times_out_and_does_not_block_its_queue(sqlite, monitor):
+    handle = callq.push({"callback": "jobs.gated", "args": ["never"]})
+    assert monitor(max_time=3, grace=60).get("/trigger").json()["retrying"] == 1
+    assert handle.info().errors[0].kind == "timeout"
 
 
 def test_callq_web_prints_a_random_token_once_and_never_the_triggers(project, sqlite, serve, http):
