@@ -9,7 +9,7 @@ def throughput(contender, url):
     """Push a backlog, part singly and part in bulk, and only then start the worker."""
     jobs = contender.backlog
     with Trial(contender, url, jobs) as trial:
-        push, bulk = trial.push("backlog", min(jobs // 2, 10_000), jobs)
+        push, bulk = trial.push("backlog", min(jobs // 2, 10_000 if contender.store == "Redis" else 2000), jobs)
         with trial.start_worker() as worker:
             times = trial.tally.wait(worker)
     # From the first job to the last, which leaves out the worker's start-up.

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from callq import bodies, codec, durations, info, signing
+from callq import bodies, codec, durations, info, options, plugins, signing
 from callq.durations import Duration
 from callq.errors import InvalidJob, JobCancelled, JobFailed, JobNotFound, JobStateError, ResultTimeout
 from callq.hooks import Unawaited
@@ -132,7 +132,11 @@ class Handle(Unawaited):
         return self
 
     def _change(self, change: Change) -> str:
-        self._record()
+        if change == "cancel":
+            self._client.link.need("cancelling")
+        if not options.is_id(self.id):
+            raise not_found(self.id)
+        plugins.load(self._client.settings)
         reply: str = self._client.link.write(lambda store, token: store.change(token, change, [self.id]))[0]
         if reply == "missing":
             raise not_found(self.id)

@@ -3,7 +3,7 @@
 import os
 import re
 from abc import abstractmethod
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -174,7 +174,7 @@ class MessageBroker(Broker):
             self.shared.served = claim.queues
         jobs, suspects = self._reply.jobs, claim.suspects
         limit = min(claim.limit, claim.slots)
-        turns = _lineup(claim, claim.queues or sorted(self.queues()))
+        turns = claim.turns(self.queues)
         while turns and len(jobs) < limit:
             queue, share, left = turns.pop(0)
             wanted = min(left if turns else limit, limit - len(jobs))
@@ -234,17 +234,3 @@ class MessageBroker(Broker):
                 if "missing" not in replies.values():
                     break
         return [replies[job_id] for job_id in ids]
-
-
-def _lineup(claim: Claim, names: list[str]) -> list[tuple[str, int, int]]:
-    """Each queue with its share and what is left of its turn, in the order of their turns."""
-    if claim.queues:
-        start = names.index(claim.last) + (not claim.left) if claim.last in names else 0
-    else:
-        start = (bisect_left if claim.left else bisect_right)(names, claim.last)
-    shares = claim.shares if len(claim.shares) > 1 else (claim.shares or [0]) * len(names)
-    turns = [
-        (name, share, (name == claim.last and claim.left) or share or MAX_JOBS)
-        for name, share in zip(names, shares, strict=True)
-    ]
-    return turns[start:] + turns[:start]

@@ -8,7 +8,8 @@ reply. A claim's token is also its lease.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
@@ -83,6 +84,20 @@ class Claim(Struct, gc=False):
     last: str = ""
     left: int = 0
     force: bool = False
+
+    def turns(self, known: Callable[[], Iterable[str]]) -> list[tuple[str, int, int]]:
+        """Each queue with its share and the rest of its turn, in order. `known` serves if none is named."""
+        names = self.queues or sorted(known())
+        if self.queues:
+            start = names.index(self.last) + (not self.left) if self.last in names else 0
+        else:
+            start = (bisect_left if self.left else bisect_right)(names, self.last)
+        shares = self.shares if len(self.shares) > 1 else (self.shares or [0]) * len(names)
+        turns = [
+            (name, share, (name == self.last and self.left) or share or MAX_JOBS)
+            for name, share in zip(names, shares, strict=True)
+        ]
+        return turns[start:] + turns[:start]
 
 
 class Beat(Struct):

@@ -47,7 +47,8 @@ class Address:
         self._secrets = [secret for secret in (self.password, in_url, *hidden) if secret]
 
     def __str__(self) -> str:
-        return f"{self.scheme}://{self.hosts}{self.path}"
+        place = "&".join(f"{name}={self.query[name]}" for name in ("region", "endpoint") if name in self.query)
+        return f"{self.scheme}://{self.hosts}{self.path}" + f"?{place}" * bool(place)
 
     def error(self, problem: str) -> SettingsError:
         return SettingsError(f"{self.settings.sources.get('url', 'default')}: the store URL {problem}")

@@ -128,10 +128,9 @@ class Server:
             threading.Thread(target=self._report_progress, name="callq-progress", daemon=True).start()
 
     def _report_progress(self) -> None:
-        while self._progress:
+        while True:
             self._send_progress(list(self._progress))
             time.sleep(PROGRESS_INTERVAL)
-        self._reporting = False
 
     def _send_progress(self, tickets: list[int]) -> None:
         for ticket in tickets:

@@ -50,7 +50,7 @@ def test_stored_data_opens_whole_and_its_jobs_run(project, restore, number):
     q = Driver()
     assert q.store.cursors()[1]["nightly"].slot == 1
 
-    q.lapse(), q.store.close(), jobs["failed"].retry(), admin.resume()
+    q.advance(10**8), q.lapse(), q.store.close(), jobs["failed"].retry(), admin.resume()
     project.drain()
     assert jobs["values"].result(0) == {1: (Decimal("1.5"), b"\xff")}
     ran = ["failed", "running", "plain", "child", "first", "second"]

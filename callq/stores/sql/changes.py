@@ -8,10 +8,7 @@ from callq.stores.sql.flow import UNCOUNTED, Flow
 from callq.stores.sql.rows import Extra, Row
 from callq.tries import ENDED, State
 
-_INSERT = (
-    "INSERT INTO {jobs} (id, queue, priority, pushed, size, body, "
-    "state, precedence, since, alarm, timer, throttle, extra) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-)
+_COLUMNS = "id, queue, priority, pushed, size, body, state, precedence, since, alarm, timer, throttle, extra"
 
 
 def insert(flow: Flow, jobs: Sequence[NewJob]) -> dict[int, str]:
@@ -35,7 +32,7 @@ def insert(flow: Flow, jobs: Sequence[NewJob]) -> dict[int, str]:
             _link(flow, job.id, job.rules.parents)
         values[job.id] = (*fixed, *flow.placing(row))
         rows[job.id] = row
-    flow.db.many(_INSERT, list(values.values()))
+    flow.db.insert("jobs", _COLUMNS, list(values.values()))
     for row in rows.values():
         flow.tally(row, 1)
     for child in flow.load(row.id for row in rows.values() if row.extra.waiting and not flow.borrowed).values():
@@ -77,7 +74,7 @@ def _link(flow: Flow, child: str, parents: list[str]) -> None:
     known = set(flow.db.column("SELECT id FROM {jobs} WHERE id {among}", parents))
     if missing := [parent for parent in parents if parent not in known]:
         raise refusals.unknown_parent(missing[0])
-    flow.db.many("INSERT INTO {links} VALUES (?, ?)", [(parent, child) for parent in parents])
+    flow.db.insert("links", "parent, child", [(parent, child) for parent in parents])
 
 
 def change(flow: Flow, action: Change, ids: Sequence[str], only: State | None) -> list[str]:

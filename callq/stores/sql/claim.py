@@ -1,6 +1,5 @@
 """Take ready jobs under a lease, queue by queue in turn."""
 
-from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -33,18 +32,11 @@ class Line:
 
 def _lineup(flow: Flow, claim: Claim) -> list[Line]:
     """The queues to serve, in the order of their turns."""
-    names = claim.queues
-    if names:
-        start = names.index(claim.last) + (not claim.left) if claim.last in names else 0
-    else:
-        names = sorted(queue for (queue, state), count in flow.totals().items() if state == "ready" and count > 0)
-        start = (bisect_left if claim.left else bisect_right)(names, claim.last)
+    turns = claim.turns(lambda: (queue for (queue, state), n in flow.totals().items() if state == "ready" and n > 0))
     paused = {} if claim.force else dict(flow.db.rows("SELECT queue, paused FROM {paused}"))
-    shares = claim.shares if len(claim.shares) > 1 else (claim.shares or [0]) * len(names)
-    turns = [(name, share or MAX_JOBS) for name, share in zip(names, shares, strict=True)]
     return [
-        Line(name, share, (name == claim.last and claim.left) or share)
-        for name, share in turns[start:] + turns[:start]
+        Line(name, share or MAX_JOBS, left)
+        for name, share, left in turns
         if not paused.get(name, paused.get(EVERY_QUEUE))
     ]
 

@@ -90,6 +90,9 @@ class Database(ABC):
     def value(self, template: str, *values: object) -> Any:
         return next(iter(self.column(template, *values)), None)
 
+    def insert(self, table: str, columns: str, rows: Sequence[Sequence[object]]) -> None:
+        self.many(f"INSERT INTO {{{table}}} ({columns}) VALUES ({', '.join('?' for _ in columns.split())})", rows)
+
     def delete(self, table: str, column: str, values: list[Any]) -> None:
         self.execute(f"DELETE FROM {{{table}}} WHERE {column} {{among}}", values)
 

@@ -1,7 +1,7 @@
 """The PostgreSQL dialect. It keeps no session state but the waiter's LISTEN, so it also works behind PgBouncer."""
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import Any, ClassVar
 from zlib import crc32
@@ -84,6 +84,15 @@ class Postgres(Server):
         # Two "CREATE TABLE IF NOT EXISTS" at once can collide.
         lock = f"SELECT pg_advisory_xact_lock({crc32(self.prefix.encode())})"
         self._cursor.execute(";".join(["BEGIN ISOLATION LEVEL READ COMMITTED", lock, *self.definitions(), "COMMIT"]))
+
+    def insert(self, table: str, columns: str, rows: Sequence[Sequence[object]]) -> None:
+        # An application's psycopg2 cursor has no `copy`.
+        if len(rows) < 20 or not hasattr(self._cursor, "copy"):
+            return super().insert(table, columns, rows)
+        with self._cursor.copy(f"COPY {self.prefix}_{table} ({columns}) FROM STDIN") as copy:
+            for row in rows:
+                copy.write_row(row)
+        return None
 
     def is_in_transaction(self, connection: Any) -> bool:
         self.expect_driver(connection, "psycopg", "psycopg2")

@@ -192,5 +192,5 @@ class Rows:
                 self.counts[queue, state] += amount
             self.db.delete("counts", "seq", [row[0] for row in old])
         changes = [(*key, amount) for key, amount in self.counts.items() if amount]
-        self.db.many("INSERT INTO {counts} (queue, state, amount) VALUES (?, ?, ?)", changes)
+        self.db.insert("counts", "queue, state, amount", changes)
         self.counts.clear()

@@ -88,7 +88,9 @@ class Server(Database):
         return self._cursor
 
     def many(self, template: str, rows: Sequence[Sequence[object]]) -> None:
-        if rows:
+        if len(rows) == 1:
+            self.execute(template, *rows[0])
+        elif rows:
             self._cursor.executemany(self.sql(template), rows)
 
     def within(self, connection: Any, work: Callable[[], T]) -> T:
