@@ -59,6 +59,9 @@ def migrated(tmp_path_factory):
 @pytest.fixture
 def shop(project, migrated, monkeypatch):
     monkeypatch.delenv("DJANGO_SETTINGS_MODULE", raising=False)
+    # Where bytecode is not kept, compiling Django again in each process would take most of the time.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(migrated.with_name("bytecode")))
     shutil.copytree(migrated, project.folder, dirs_exist_ok=True)
     return Shop(project)
 
