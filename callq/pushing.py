@@ -73,7 +73,8 @@ class Push:
         job, own = self._drafts[index].view(), partial(self._store, [index])
         try:
             hooks.run("callq/before_push", job)
-            send = hooks.apply("callq/send", own, job)
+            # A push in the application's transaction, or a schedule's, must be written now or not at all.
+            send = hooks.apply("callq/send", own, job) if self._write is plain_write else own
             if not callable(send):
                 raise InvalidJob(f'Cannot push {job.callback}: a "callq/send" filter must return something to call.')
         except Exception as error:

@@ -44,6 +44,11 @@ def _names(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(_text(item) for item in _items(value)))
 
 
+def _plugins(value: object) -> tuple[str, ...]:
+    # Django comes first wherever it is listed, as the others may import models.
+    return tuple(sorted(_names(value), key=lambda name: name not in ("django", "callq.contrib.django")))
+
+
 def _secrets(value: object) -> tuple[str, ...]:
     # Never split on commas: a secret that held one would turn into two weaker ones.
     secrets = tuple(_text(item) for item in _items(value, separator=""))
@@ -130,7 +135,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     url: Annotated[str, _text] = ""
     password: Annotated[str, _text] = ""
     namespace: Annotated[str, _namespace] = "callq"
-    plugins: Annotated[tuple[str, ...], _names] = ()
+    plugins: Annotated[tuple[str, ...], _plugins] = ()
     secret: Annotated[tuple[str, ...], _secrets] = ()
     allow: Annotated[tuple[str, ...] | None, _names] = None
     max_job_size: Annotated[int, durations.size] = 4 * 2**20

@@ -208,7 +208,6 @@ def test_async_code_joins_its_callers_transaction_through_sync_to_async(shop):
     """)
 
 
-@pytest.mark.xfail(strict=True, reason="callq/send cannot tell that a push has a connection")
 def test_a_push_with_a_connection_is_written_inside_the_transaction(shop):
     shop.set("CALLQ['url'] = f'sqlite:///{BASE_DIR}/shop.db'")
     shop.run("""
