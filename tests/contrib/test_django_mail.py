@@ -1,14 +1,10 @@
 import email
 import email.policy
-import ssl
 
 import pytest
-import trustme
-from aiosmtpd.controller import Controller
-from aiosmtpd.smtp import AuthResult
 from contrib import test_django
 
-from support.servers import free_port
+from support.smtp import smtp_server
 
 migrated, shop = test_django.migrated, test_django.shop
 pytestmark = pytest.mark.filterwarnings("ignore:Session.login_data:DeprecationWarning")
@@ -33,20 +29,6 @@ class Mailbox:
 
 @pytest.fixture
 def mailbox(shop, monkeypatch):
-    authority, context, box = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), Mailbox()
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path("ca.pem")
-    server = Controller(
-        box,
-        hostname="127.0.0.1",
-        port=free_port(),
-        server_hostname="localhost",
-        tls_context=context,
-        require_starttls=True,
-        auth_required=True,
-        authenticator=lambda *args: AuthResult(success=args[-1].password == b"MARKER", handled=False),
-    )
-    monkeypatch.setenv("SHOP_SMTP_PORT", str(server.port))
     shop.set("""
         CALLQ["plugin"] = {"mail": {"ca_file": "ca.pem"}}
         if django.VERSION < (6, 1):
@@ -54,9 +36,9 @@ def mailbox(shop, monkeypatch):
         else:
             MAILERS["default"]["OPTIONS"] |= {"username": "shop", "password": "MARKER", "use_tls": True}
     """)
-    server.start()
-    yield box
-    server.stop()
+    with smtp_server(box := Mailbox()) as port:
+        monkeypatch.setenv("SHOP_SMTP_PORT", str(port))
+        yield box
 
 
 def test_mail_arrives_whole_once_for_each_recipient_and_its_job_has_no_password(shop, mailbox, project):

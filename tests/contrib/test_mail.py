@@ -1,18 +1,15 @@
 import email
 import email.policy
-import ssl
 from email.message import EmailMessage
 
 import pytest
 import trustme
-from aiosmtpd.controller import Controller
-from aiosmtpd.smtp import AuthResult
 
 import callq
 from callq import admin
 from callq.contrib import mail
 
-from support.servers import free_port
+from support.smtp import smtp_server
 
 pytestmark = pytest.mark.filterwarnings("ignore:Session.login_data:DeprecationWarning")
 
@@ -35,24 +32,10 @@ class Mailbox:
 
 @pytest.fixture
 def mailbox(project, sqlite):
-    authority, context, box = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), Mailbox()
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path("ca.pem")
-    server = Controller(
-        box,
-        hostname="127.0.0.1",
-        port=free_port(),
-        server_hostname="localhost",
-        tls_context=context,
-        require_starttls=True,
-        auth_required=True,
-        authenticator=lambda *args: AuthResult(success=args[-1].password == b"MARKER", handled=False),
-    )
-    settings = f'host = "127.0.0.1"\nport = {server.port}\nca_file = "ca.pem"\nusername = "app"\npassword = "MARKER"'
-    project.write("callq.toml", f'plugins = ["mail"]\n[plugin.mail]\n{settings}')
-    server.start()
-    yield box
-    server.stop()
+    with smtp_server(box := Mailbox()) as port:
+        settings = f'host = "127.0.0.1"\nport = {port}\nca_file = "ca.pem"\nusername = "app"\npassword = "MARKER"'
+        project.write("callq.toml", f'plugins = ["mail"]\n[plugin.mail]\n{settings}')
+        yield box
 
 
 def letter():
