@@ -104,7 +104,7 @@ class Loop:
         stopping, limit = self.stopping, self.settings.limit
         if now >= self._deadline:
             stopping.ask("--max-time is up")
-        elif limit and self.intake.ran >= limit:
+        elif limit and self.intake.ran >= limit and (self.link.pending or not self.ledger.unsent):
             stopping.ask(f"--limit of {limit:,} reached")
         elif self.pool.error:
             stopping.ask("a runner could not start")

@@ -1,6 +1,5 @@
 """A worker's round trip, as one transaction."""
 
-
 from msgspec import json
 
 from callq.stores.contract import (

@@ -1,6 +1,5 @@
 """What makes a write safe to send again."""
 
-
 from msgspec import json
 
 from callq.errors import StoreError
