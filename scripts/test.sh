@@ -12,4 +12,4 @@ mypy
 lint-imports --no-logo
 mkdocs build --strict --quiet
 # Most tests wait on other processes, so there are more of them at once than there are cores.
-pytest -q -rs --numprocesses 4 "$@"
+pytest -q --numprocesses 4 "$@"

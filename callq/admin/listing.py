@@ -71,7 +71,7 @@ def records_of(
 ) -> Iterator[Record]:
     """Every job in these states and the filter's queue: waiting ones from the front, ended ones from the newest."""
     if set(states) != {"failed"}:
-        client.link.need("listing or changing jobs that have not failed")
+        client.link.need("listing, deleting or purging jobs that have not failed")
     counts = overview_of(client).counts
     for state in states:
         queues = [queue for queue in counts if counts[queue].get(state) and which.queue in (None, queue)]

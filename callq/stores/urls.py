@@ -74,6 +74,11 @@ class Address:
             advice = suggestion(name, known) if known else "This store takes none."
             raise self.error(f'has the unknown option "{name[:30]}". {advice}')
 
+    def check_files(self, *options: str) -> None:
+        for name in options:
+            if name in self.query and not os.path.exists(self.query[name]):
+                raise self.error(f"gives {self.query[name]} as {name}, and there is no such file.")
+
     def explain(self, error: object) -> str:
         """A driver's message as one line, with no password in it."""
         text = str(error) or type(error).__name__

@@ -53,11 +53,16 @@ def test_rules_hold_inside_a_transaction_and_a_refusal_leaves_it_usable(project,
 @pytest.mark.parametrize("engine", ["postgres", "mysql"], indirect=True)
 def test_an_open_transaction_holds_up_no_worker_and_no_other_push(engine):
     q = Driver()
-    parent = q.push(throttle={"concurrency": 1})
+    parent, _ = q.push(throttle={"concurrency": 1}), q.push(unique="held")
     with engine.begin() as connection:
         child = callq.push("a.b", depends_on=parent, throttle={"concurrency": 1}, connection=connection)
         callq.push("a.b", queue="other", connection=connection)
-        q.run()
+        assert callq.push("a.b", unique="held", connection=connection).duplicate
+        # It is newer than the transaction's snapshot.
+        callq.push("a.b", queue="other", depends_on=q.push(queue="other"), connection=connection)
+        for _ in "ab":
+            q.settle(*q.claim(queues=["default"]))
+        admin.purge("other")
         for n in range(60):
             q.push(unique=str(n) if n % 2 else None, keep_for=0 if n % 3 else None)
             q.run()
@@ -99,3 +104,9 @@ def test_a_connection_to_another_database_or_store_is_refused(use_store, postgre
         with pytest.raises(callq.InvalidJob, match="another database"):
             callq.push("a.b", connection=connection)
         assert connection.execute("SELECT 1").fetchone() == (1,)
+    with (
+        postgres_server.connect() as connection,
+        connection.pipeline(),
+        pytest.raises(callq.InvalidJob, match="pipeline"),
+    ):
+        callq.push("a.b", connection=connection)

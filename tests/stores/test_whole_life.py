@@ -166,3 +166,19 @@ def test_workers_that_race_keep_every_rule(project, database):
     with ThreadPoolExecutor(4) as threads:
         assert [total.result(60) for total in threads.map(push, range(8))] == [20] * 8
     assert (done(), [worker.output for worker in workers]) == (8 * 21, [""] * 3)
+
+
+def test_a_database_that_would_refuse_some_write_later_is_refused_at_once(project, postgres_server, mysql_server):
+    name = f"latin{os.getpid()}"
+    postgres_server.call(f"CREATE DATABASE {name} ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0")
+    assert "UTF8" in project.callq("process", "--url", f"{postgres_server.url[:-8]}{name}", status=2).stderr
+    big = {"CALLQ_MAX_JOB_SIZE": "12MB"}
+    assert "max_allowed_packet" in project.callq("process", "--url", mysql_server.url, status=2, env=big).stderr
+
+
+def test_a_url_that_mistakes_a_cluster_or_a_primary_says_so(cluster_server, sentinel_server):
+    with pytest.raises(callq.StoreError, match=r"redis\+cluster://"):
+        for node in cluster_server.nodes:
+            callq.Client(node.url).push("a.b")
+    with pytest.raises(callq.StoreError, match="knows no such primary"):
+        callq.Client(sentinel_server.url.replace("/main", "/other")).push("a.b")

@@ -55,6 +55,8 @@ class Connection:
             return LoginRefused(f"{address} refused the log-in: {cause}. Check the user name and the password.")
         if isinstance(error, exceptions.OutOfMemoryError) or "'maxmemory'" in cause:
             return StoreError(f"{address} is full. Let workers drain it, or raise its maxmemory.")
+        if isinstance(error, exceptions.AskError) and not address.scheme.endswith("+cluster"):
+            return StoreError(f"{address} is a node of a cluster. Begin the URL with {address.scheme}+cluster://.")
         passing = isinstance(error, _PASSING) or cause.startswith(_PASSING_TEXT) or "read only replica" in cause
         if isinstance(error, exceptions.ResponseError) and not passing:
             return StoreError(f"{address} refused the call: {cause}.")
@@ -88,6 +90,7 @@ def _options(address: Address, database: str, *more: str) -> dict[str, Any]:
         raise address.error('must end in a database number, as "redis://localhost:6379/0" does.')
     options["db"] = int(database)
     if secure:
+        address.check_files("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
         if options.setdefault("ssl_cert_reqs", "required") not in ("none", "optional", "required"):
             raise address.error('must set ssl_cert_reqs to "required", "optional" or "none".')
         checked = options.get(_TLS_SWITCH, "true").lower() not in ("false", "0", "no")
@@ -126,16 +129,19 @@ def _ask(
     guides: list[tuple[str, int]], login: dict[str, Any], ask: Callable[[Any], Any], options: dict[str, Any]
 ) -> Any:
     """A client of the node that the first guide to answer names. Every reconnection asks again."""
-    error: Exception = exceptions.ConnectionError("no node is known to serve it")
+    problems = []
     brief: dict[str, Any] = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), PATIENCE / 2 / len(guides))
     for guide in guides:
         try:
             with redis.Redis(guide[0], guide[1], **login | brief) as client:
                 if node := ask(client):
                     return redis.Redis(node[0].decode() or guide[0], int(node[1]), **options)
-        except (exceptions.ConnectionError, exceptions.TimeoutError) as failure:
-            error = failure
-    raise error
+            problems.append(f"{guide[0]}:{guide[1]} knows no such primary")
+        except exceptions.AuthenticationError:
+            raise
+        except (exceptions.ConnectionError, exceptions.TimeoutError) as error:
+            problems.append(str(error).rstrip("."))
+    raise exceptions.ConnectionError("; ".join(problems))
 
 
 @cache

@@ -71,7 +71,8 @@ def _take_key(flow: Flow, row: Row, key: str, unwritten: Row | None) -> str | No
 
 
 def _link(flow: Flow, child: str, parents: list[str]) -> None:
-    known = set(flow.db.column("SELECT id FROM {jobs} WHERE id {among}", parents))
+    select = "SELECT id FROM {jobs} WHERE id {among}"
+    known = {*flow.db.column(select, parents), *(flow.db.committed(select, parents) if flow.borrowed else ())}
     if missing := [parent for parent in parents if parent not in known]:
         raise refusals.unknown_parent(missing[0])
     flow.db.insert("links", "parent, child", [(parent, child) for parent in parents])

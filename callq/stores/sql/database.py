@@ -87,6 +87,10 @@ class Database(ABC):
     def column(self, template: str, *values: object) -> list[Any]:
         return [row[0] for row in self.rows(template, *values)]
 
+    def committed(self, template: str, *values: object) -> list[Any]:
+        """`column`, as other connections see it now. An application's transaction may read an older snapshot."""
+        return self.column(template, *values)
+
     def value(self, template: str, *values: object) -> Any:
         return next(iter(self.column(template, *values)), None)
 

@@ -64,6 +64,9 @@ class Flow(Rows):
 
     def take_key(self, key: str, job_id: str) -> str | None:
         """Take a unique key. If a job has it already, that one's id is returned."""
+        # On MySQL an insert that finds the key locks it, which would hold up its job until the application commits.
+        for holder in self.db.committed("SELECT job FROM {uniques} WHERE name = ?", key) if self.borrowed else ():
+            return str(holder)
         while not self.db.execute("{insert_new} INTO {uniques} VALUES (?, ?) {if_new}", key, job_id).rowcount:
             if holder := self.db.value("SELECT job FROM {uniques} WHERE name = ? {latest}", key):
                 return str(holder)

@@ -6,8 +6,8 @@ from functools import partial
 from importlib import import_module
 from typing import Any, ClassVar
 
-from callq.errors import needs_extra
-from callq.stores.contract import FORMAT, PATIENCE, Broker
+from callq.errors import SettingsError, needs_extra
+from callq.stores.contract import FORMAT, MAX_BYTES, PATIENCE, Broker
 from callq.stores.sql import schema
 from callq.stores.sql.server import Server, Trouble
 from callq.stores.sql.store import SqlStore
@@ -20,8 +20,9 @@ with needs_extra("mysql"):
 POLL = 0.1
 
 _OPTIONS = ("unix_socket", "ssl_ca", "ssl_cert", "ssl_key")
-# Too many connections, a shutdown, a racing key, a lock wait, a deadlock, a read-only server, a kill, an idle cut.
-_PASSING = (1040, 1053, 1062, 1205, 1213, 1290, 1317, 1792, 1836, 1927, 4031)
+# Too many connections, a shutdown, a read-only server, a kill, an idle cut; and a racing key, a lock wait, a deadlock.
+_PASSING = (1040, 1053, 1290, 1317, 1792, 1836, 1927, 4031)
+_LOCKED = (1062, 1205, 1213)
 _LOG_IN = (1044, 1045, 1049, 1698)
 _NO_TABLE, _NO_SAVEPOINT = 1146, 1305
 # Names are binary, as every portable collation takes some different ones for equal. These column types are theirs.
@@ -34,6 +35,7 @@ class Mysql(Server):
     WORDS: ClassVar = Server.WORDS | {
         "among": "IN ?",
         "now": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000",
+        "database": "DATABASE()",
         "serial": "BIGINT AUTO_INCREMENT PRIMARY KEY",
         "name": "VARBINARY(64)",
         "label": "VARBINARY(800)",
@@ -64,12 +66,21 @@ class Mysql(Server):
         # At the default level, a claim would lock the gaps that pushes need. A frozen worker must not hold its locks.
         cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
         cursor.execute("SET SESSION innodb_lock_wait_timeout = 2, wait_timeout = 10")
+        cursor.execute("SELECT @@max_allowed_packet")
+        # Bytes may be sent as hex.
+        if (limit := cursor.fetchone()[0]) < (needed := 2 * max(self.address.settings.max_job_size, MAX_BYTES) + 2**18):
+            raise SettingsError(
+                f"{self.address} has a max_allowed_packet of {limit:,}, and the biggest job or result needs {needed:,}. "
+                "Raise that, or lower max_job_size."
+            )
         return cursor
 
     def classify(self, error: Exception) -> Trouble:
         code = error.args[0] if error.args and isinstance(error.args[0], int) else 0
         if code == _NO_TABLE:
             return "no tables"
+        if code in _LOCKED:
+            return "locked"
         return "log-in" if code in _LOG_IN else "passing" if code in _PASSING or not 0 < code < 2000 else "other"
 
     def make_tables(self) -> None:
@@ -131,6 +142,7 @@ def connector(address: Address) -> Callable[[], Broker]:
     address.check_query(_OPTIONS)
     if len(address.path) < 2:
         raise address.error('must end in a database, as "mysql://user@localhost/shop" does.')
+    address.check_files("ssl_ca", "ssl_cert", "ssl_key")
     host, port = address.endpoint(3306)
     options: dict[str, Any] = dict.fromkeys(("connect_timeout", "read_timeout", "write_timeout"), PATIENCE)
     options |= address.query | (

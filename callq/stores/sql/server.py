@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Any, ClassVar, Literal, TypeVar
 
 from callq import hooks
-from callq.errors import LoginRefused, StoreError, StoreUnavailable
+from callq.errors import InvalidJob, LoginRefused, StoreError, StoreUnavailable
 from callq.stores.sql.database import Database, Mode, NoTables
 from callq.stores.urls import Address
 
 T = TypeVar("T")
-Trouble = Literal["no tables", "passing", "log-in", "other"]
+Trouble = Literal["no tables", "passing", "locked", "log-in", "other"]
 
 
 class Server(Database):
@@ -24,11 +24,12 @@ class Server(Database):
         self._connect = connect
         self._connection: Any = None
         self._cursor: Any = None
-        self._created: int | None = None
+        self._own_cursor: Any = None
+        self._identity: tuple[Any, ...] = ()
 
     @abstractmethod
     def prepare(self, connection: Any) -> Any:
-        """Set a new connection up, and return its cursor."""
+        """Set a new connection up, and return its cursor. A server that would refuse some later write is refused now."""
 
     @abstractmethod
     def classify(self, error: Exception) -> Trouble: ...
@@ -41,12 +42,20 @@ class Server(Database):
         self._committing = False
         try:
             if self._connection is None:
-                self._connection = hooks.apply("callq/connection", self._connect(), self.address.url)
-                self._cursor = self.prepare(self._connection)
+                self._open()
             return work()
         except (self.ERROR, OSError) as error:
             self.close()
             raise self._translate(error) from None
+
+    def _open(self) -> None:
+        self._connection = self._connect()
+        try:
+            self._connection = hooks.apply("callq/connection", self._connection, self.address.url)
+            self._cursor = self._own_cursor = self.prepare(self._connection)
+        except BaseException:
+            self.close()
+            raise
 
     def _translate(self, error: Exception) -> StoreError:
         trouble, address = "passing" if isinstance(error, OSError) else self.classify(error), self.address
@@ -56,6 +65,9 @@ class Server(Database):
         if trouble == "passing":
             advice = "Check that the server is up and the URL is right."
             return StoreUnavailable(f"Cannot reach {address}: {cause}. {advice}", maybe_stored=self._committing)
+        if trouble == "locked":
+            advice = "If this lasts, look for a transaction that was left open."
+            return StoreUnavailable(f"Another transaction is in the way on {address}: {cause}. {advice}")
         if trouble == "log-in":
             return LoginRefused(f"{address} refused the log-in: {cause}. Check the user, password and database.")
         return StoreError(f"{address} refused the call: {cause}.")
@@ -79,7 +91,10 @@ class Server(Database):
         try:
             self.guarded(self.make_tables)
         except StoreError as error:
-            advice = "If this user may not make callq's tables, have someone run the output of: callq migrate --sql"
+            advice = (
+                f"If tables named {self.prefix}_* are your own, choose another namespace. "
+                "If this user may not make tables, have someone run the output of: callq migrate --sql"
+            )
             raise error if isinstance(error, StoreUnavailable) else StoreError(f"{error} {advice}") from None
         return self.guarded(attempt)
 
@@ -93,30 +108,45 @@ class Server(Database):
         elif rows:
             self._cursor.executemany(self.sql(template), rows)
 
+    def committed(self, template: str, *values: object) -> list[Any]:
+        borrowed, self._cursor = self._cursor, self._own_cursor
+        try:
+            return self.guarded(lambda: self.column(template, *values))
+        finally:
+            self._cursor = borrowed
+
     def within(self, connection: Any, work: Callable[[], T]) -> T:
-        # The moment that the tables were made tells this database from any other that has some.
-        created = "SELECT MAX(created) FROM {meta}"
-        if self._created is None:
-            self._created = self.transact("read", lambda: self.meta() and self.value(created))
+        # The moment that the tables were made tells this database from one of the same name on another server.
+        created = "SELECT created FROM {meta}"
+        if not self._identity:
+            self._identity = self.transact(
+                "read", lambda: (self.meta(), self.value("SELECT {database}"), self.value(created))[1:]
+            )
 
         def checked() -> T:
-            try:
-                same = self.value(created) == self._created
-            except Exception as error:
-                if self.prefix not in str(error):
-                    raise
-                same = False
-            if not same:
-                self._created = None
+            name, moment = self._identity
+            if self.value("SELECT {database}") != name:
                 raise self.elsewhere()
+            try:
+                seen = self.value(created)
+            except Exception as error:
+                if self.prefix not in str(error) and "Table definition has changed" not in str(error):
+                    raise
+                seen = None
+            if seen != moment:
+                self._identity = ()
+                advice = (
+                    "Or callq's tables are newer than this transaction: try again, and run `callq migrate` on deploys."
+                )
+                raise InvalidJob(f"{self.elsewhere()} {advice}")
             return work()
 
-        own, self._cursor = self._cursor, self.borrow(connection)
+        self._cursor = self.borrow(connection)
         try:
             return self.in_savepoint(checked)
         finally:
             self._cursor.close()
-            self._cursor = own
+            self._cursor = self._own_cursor
 
     @abstractmethod
     def borrow(self, connection: Any) -> Any:
@@ -126,4 +156,4 @@ class Server(Database):
         if self._connection is not None:
             with suppress(self.ERROR, OSError):
                 self._connection.close()
-        self._connection = self._cursor = None
+        self._connection = self._cursor = self._own_cursor = None
