@@ -6,6 +6,8 @@ import sys
 import job
 
 url = os.environ["BENCH_URL"]
+# Huey imports every driver that it finds. Its users would not have the PostgreSQL contenders' installed.
+sys.modules["psycopg"] = None
 if url.startswith("sqlite:"):
     # Huey imports redis-py whenever it can. Someone who runs it on SQLite would not have that installed.
     sys.modules["redis"] = None

@@ -70,7 +70,7 @@ class Mysql(Server):
         # Bytes may be sent as hex.
         if (limit := cursor.fetchone()[0]) < (needed := 2 * max(self.address.settings.max_job_size, MAX_BYTES) + 2**18):
             raise SettingsError(
-                f"{self.address} has a max_allowed_packet of {limit:,}, and the biggest job or result needs {needed:,}. "
+                f"{self.address} has a max_allowed_packet of {limit:,}, and the biggest job needs {needed:,}. "
                 "Raise that, or lower max_job_size."
             )
         return cursor

@@ -29,7 +29,7 @@ class Server(Database):
 
     @abstractmethod
     def prepare(self, connection: Any) -> Any:
-        """Set a new connection up, and return its cursor. A server that would refuse some later write is refused now."""
+        """Set a new connection up, and return its cursor. It raises if the server would refuse a later write."""
 
     @abstractmethod
     def classify(self, error: Exception) -> Trouble: ...
