@@ -1,5 +1,8 @@
 """callq runs any Python callable later, in another process, and lets plugins change every step."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from callq.actions import action, add_action, apply_filters, do_action, filter
 from callq.api import apush, configure, get, plugin_settings, push, push_many
 from callq.client import Client
@@ -41,6 +44,18 @@ from callq.options import Options
 from callq.schedules import Schedule, schedule
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from callq import admin as admin
+    from callq import testing as testing
+else:
+
+    def __getattr__(name):
+        # On first use, so that a process that only pushes does not load them.
+        if name in ("admin", "testing"):
+            return import_module(f"callq.{name}")
+        raise AttributeError(f"module 'callq' has no attribute {name!r}")
+
 
 __all__ = [
     "CallqError",

@@ -10,6 +10,6 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports --no-logo
-mkdocs build --strict --quiet
+mkdocs build --strict
 # Most tests wait on other processes, so there are more of them at once than there are cores.
 pytest -q --numprocesses 4 "$@"

@@ -117,7 +117,7 @@ class Loop:
             self.reporter.say("stopping", stopping.reason + advice)
             self.reporter.later(lambda: self._fire("callq/worker_stopping"))
         self._abort_if_due(now)
-        if self._aborted or self.pool.error:
+        if self._aborted or not self.pool.can_hire(now):
             self.ledger.notices.clear()
         self.pool.hiring = bool(self.ledger.reserved) and not self._aborted
         if held or self.pool.ended:

@@ -183,6 +183,9 @@ class Pool:
                 output.flush() if now >= output.flush_at or self._size <= self._slots == 1 else None
                 self._flush_at = min(self._flush_at, output.flush_at)
 
+    def can_hire(self, now: float) -> bool:
+        return not self.error and not self._awaiting_fix and now >= self._spawn_at
+
     def _can_grow(self) -> bool:
         if len(self.runners) < self._size:
             return False
@@ -194,7 +197,7 @@ class Pool:
         staying = [runner for runner in self.runners if runner.slots == self._slots and not runner.retiring]
         if self._can_grow() and now >= self.busy_since + GROW_AFTER:
             self._size += 1
-        if self.hiring and not self.error and not self._awaiting_fix:
+        if self.hiring and self.can_hire(now):
             for _ in range(self._size - len(staying)):
                 self._spawn(self._slots, now)
         if len(self.runners) > self._least:
