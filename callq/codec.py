@@ -230,8 +230,10 @@ class Decoder:
 
     def _untag(self, tag: str, content: Any) -> Any:
         if tag == "$pickle" or tag == "$enum":
+            if type(content).__name__ != ("dict" if tag == "$pickle" else "str"):
+                raise Rejected(f"It holds a {tag} value that cannot be read.")
             if self.inert:
-                return Opaque(f"pickled {content.get('type')}" if isinstance(content, dict) else str(content))
+                return Opaque(f"pickled {content.get('type')}" if tag == "$pickle" else content)
             return self._unpickle(content) if tag == "$pickle" else self._member(content)
         try:
             return (dict if tag == "$dict" else _COLLECTIONS.get(tag) or _READERS[tag])(content)

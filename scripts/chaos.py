@@ -84,6 +84,7 @@ def run(options, folder, stack):
     retried = settle_down(client)
     broken = stage.stop_workers()
 
+    (folder / "faults.log").write_text("".join(f"{fault}\n" for fault in stage.faults))
     runs = checks.read_log(folder / "runs.log")
     broken += checks.check(workload, runs, stage.faults, client, folder)
     kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(Counter(f.kind for f in stage.faults).items()))

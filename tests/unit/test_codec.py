@@ -12,7 +12,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import callq
@@ -143,6 +143,7 @@ jsons = st.recursive(
         jsons,
     )
 )
+@example(b'{"v":1,"callback":"a.b","options":{"$enum":null}}')
 def test_any_stored_bytes_are_shown_or_rejected_and_never_crash_the_reader(text):
     assert isinstance(bodies.header(text).callback, str)
     shown = bodies.preview(text)
