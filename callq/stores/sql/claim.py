@@ -150,7 +150,7 @@ def fill_bodies(flow: Flow, jobs: Sequence[Claimed]) -> None:
 
 def claim_again(flow: Flow, token: str, lease: int) -> list[Claimed]:
     """The reply to a claim was lost: give again what it took, as far as the lease still holds."""
-    rows = flow.select("state", "state = 'running' AND lease = ? ORDER BY priority, since, seq", token)
+    rows = sorted(flow.running("lease = ?", token), key=lambda row: row.place)
     for row in rows:
         flow.edit(row)
         row.lease_ends, row.lease_length = flow.now + lease, lease

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct, json
 
-from callq.stores.contract import DEFAULT_KEEP
+from callq.stores.contract import DEFAULT_KEEP, MAX_JOBS
 from callq.stores.sql.database import Database
 from callq.tries import ENDED, State
 
@@ -118,6 +118,12 @@ class Rows:
     def select(self, index: str, condition: str, *values: object, lock: str = "{lock}") -> list[Row]:
         found = self.db.rows(f"SELECT {COLUMNS} FROM {{jobs}} {{by_{index}}} WHERE {condition} {lock}", *values)
         return [self.adopt(row) for row in found]
+
+    def running(self, condition: str, *values: object, lock: str = "{lock}") -> list[Row]:
+        """Found without a lock, then locked by id. On MySQL a locking scan would hold every other worker's rows too."""
+        where = f"state = 'running' AND {condition}"
+        ids = self.db.column(f"SELECT id FROM {{jobs}} WHERE {where} LIMIT {MAX_JOBS}", *values)
+        return self.select("id", f"id {{among}} AND {where}", ids, *values, lock=lock) if ids else []
 
     def load(self, ids: Iterable[str]) -> dict[str, Row]:
         wanted = list(ids)

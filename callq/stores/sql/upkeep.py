@@ -21,7 +21,7 @@ def run_timers(flow: Flow) -> None:
 
 def recover(flow: Flow, reply: Reply) -> None:
     """A lapsed lease is first marked. After an outage of the store, that gives its worker time to come back."""
-    for row in flow.select("state", f"state = 'running' AND lease_ends <= ? LIMIT {MAX_JOBS}", flow.now, lock=_SKIP):
+    for row in flow.running("lease_ends <= ?", flow.now, lock=_SKIP):
         flow.edit(row)
         if row.lease_length:
             row.lease_ends, row.lease_length = flow.now + -(-row.lease_length // 3), 0
