@@ -12,7 +12,7 @@ from callq.schedules import Scheduler
 from callq.worker.events import SHORT_ID, as_text
 
 
-@click.group(invoke_without_command=True)
+@click.group(invoke_without_command=True, subcommand_metavar="[COMMAND] [ARGS]...")
 @json_option
 @click.pass_context
 def plugins(context: click.Context, as_json: bool) -> None:

@@ -24,7 +24,7 @@ def page(chromium, sqlite, serve):
     server, problems = serve(), []
     with chromium.new_context(base_url=server.url) as context:
         page = context.new_page()
-        page.on("pageerror", problems.append)
+        page.on("pageerror", lambda event: problems.append(event))
         page.on("console", lambda message: "Content Security Policy" in message.text and problems.append(message))
         page.clock.install()
         page.goto("/")
