@@ -6,7 +6,7 @@ from itertools import groupby, islice
 from msgspec import Struct
 
 from callq import api
-from callq.admin.listing import STEP, Filter, find, records_of
+from callq.admin.listing import STEP, Filter, distinct, find, records_of
 from callq.admin.queues import overview_of
 from callq.client import Client
 from callq.handle import refusal
@@ -32,7 +32,7 @@ def count(which: Filter, change: Change | None = None, *, client: Client | None 
     client = api.loaded(client)
     states = which.states(_CHANGEABLE[change] if change else STATES)
     if which.parts() or (change and not client.link.address.kind.is_store):
-        return sum(map(which.accepts, records_of(client, which, states, which.parts(), STEP)))
+        return sum(map(which.accepts, distinct(records_of(client, which, states, which.parts(), STEP))))
     counts = overview_of(client).counts
     return sum(counts[queue].get(state, 0) for queue in counts if which.queue in (None, queue) for state in states)
 
@@ -49,6 +49,8 @@ def _change(change: Change, which: Filter | Iterable[str] | str, client: Client 
         records = records_of(
             client, which, sorted(which.states(_CHANGEABLE[change]), key="blocked".__ne__), which.parts(), STEP
         )
+        # A running job stays after its cancel, so it could be counted again. Other changes take theirs off the list.
+        records = distinct(records) if change == "cancel" else records
         chosen = (record for record in records if record.pushed <= began and which.accepts(record))
         groups = ((state, (record.id for record in run)) for state, run in groupby(chosen, lambda record: record.state))
     else:

@@ -20,7 +20,7 @@ from callq.tries import ENDED, STATES, State
 # Jobs are read and changed this many at a time, so that no call holds the store for long.
 STEP = 500
 # With no state named, jobs are listed by how much they are likely to matter.
-_ORDER: tuple[State, ...] = ("running", "failed", "ready", "scheduled", "blocked", "cancelled", "done")
+ORDER: tuple[State, ...] = ("running", "failed", "ready", "scheduled", "blocked", "cancelled", "done")
 
 
 class Filter(Struct, frozen=True, kw_only=True):
@@ -79,6 +79,15 @@ def records_of(
         yield from heapq.merge(*lines, key=lambda record: record.position, reverse=state in ENDED)
 
 
+def distinct(records: Iterable[Record]) -> Iterator[Record]:
+    """A listing takes many calls, and a job that moves on meanwhile can come up again in its new place."""
+    seen = set()
+    for record in records:
+        if record.id not in seen:
+            seen.add(record.id)
+            yield record
+
+
 def _failed(client: Client) -> Iterator[Record]:
     """The only jobs that a Broker can show."""
     return records_of(client, Filter(), ["failed"], ["body", "errors"], STEP)
@@ -98,13 +107,8 @@ def jobs(
 ) -> Page:
     """One page of the jobs that match, having looked at no more than `budget` of them."""
     client, which = api.loaded(client), which or Filter()
-    records = records_of(
-        client,
-        which,
-        which.states(_ORDER if client.link.address.kind.is_store else ["failed"]),
-        ["body", "errors"],
-        min(limit, STEP),
-    )
+    states = which.states(ORDER if client.link.address.kind.is_store else ["failed"])
+    records = distinct(records_of(client, which, states, ["body", "errors"], min(limit, STEP)))
     found = list(islice(filter(which.accepts, islice(records, budget)), (page - 1) * limit, page * limit + 1))
     more = len(found) > limit
     return Page(_described(client, found[:limit]), more, complete=more or next(records, None) is None)
@@ -117,7 +121,8 @@ def peek(queue: str | None = None, *, limit: int = 10, client: Client | None = N
     names = [queue] if queue else [each.name for each in status(client=client).queues if each.ready and not each.paused]
     size = min(limit // max(len(names), 1) + 1, STEP)
     lines = [_queue_records(client, "ready", name, ["body", "errors"], size) for name in names[:limit]]
-    return _described(client, islice((record for turn in zip_longest(*lines) for record in turn if record), limit))
+    in_turn = (record for turn in zip_longest(*lines) for record in turn if record)
+    return _described(client, islice(distinct(in_turn), limit))
 
 
 def find(prefix: str, *, client: Client | None = None) -> str:

@@ -7,6 +7,7 @@ from starlette.responses import Response
 
 from callq import admin, catalogue, checkup
 from callq.errors import JobNotFound
+from callq.tries import STATES
 from callq.web import charts, queries, search
 from callq.web.changes import offered
 from callq.web.queries import Refusal
@@ -66,7 +67,7 @@ def jobs(visit: Visit) -> Response:
         first=(number - 1) * search.PAGE_SIZE + 1,
         search=looking,
         counts=counts,
-        total=sum(counts[state] for state in which.states(search.ORDER)),
+        total=sum(counts[state] for state in which.states(STATES)),
         offered=offered,
     )
 

@@ -8,7 +8,7 @@ from itertools import islice
 from msgspec import structs
 
 from callq import admin, info
-from callq.admin.listing import STEP, records_of
+from callq.admin.listing import ORDER, STEP, distinct, records_of
 from callq.client import Client
 from callq.errors import JobNotFound
 from callq.stores.contract import Record
@@ -19,7 +19,6 @@ LAST_PAGE = 40
 MOST_JOBS = 2000
 # A job may be megabytes, so a count of jobs alone is no bound.
 MOST_BYTES = 32 * 2**20
-ORDER: tuple[State, ...] = ("running", "failed", "ready", "scheduled", "blocked", "cancelled", "done")
 
 
 class Search:
@@ -34,7 +33,7 @@ class Search:
 
     def _matches(self, first_read: int) -> Iterator[Record]:
         size = 0
-        for record in records_of(self._client, self._which, self._states, ["body", "errors"], first_read):
+        for record in distinct(records_of(self._client, self._which, self._states, ["body", "errors"], first_read)):
             if self.seen == MOST_JOBS or size > MOST_BYTES:
                 self.complete = False
                 return

@@ -7,6 +7,7 @@ from callq import admin, api, schedules
 from callq.schedules import Scheduler
 
 from support.contract import Driver
+from support.waiting import wait_until
 
 HOUR = 3600
 
@@ -130,12 +131,19 @@ def test_the_commands_list_and_fire_schedules_from_plugins_and_settings(project,
 def test_four_workers_fire_each_slot_once_though_one_is_killed(project, store):
     project.write("callq.toml", '[schedules.tick]\ncallback = "jobs.mark"\nargs = ["tick"]\nevery = 1\noverlap = true')
     workers = [project.worker() for _ in range(4)]
+    project.wait_for_mark("tick", 1)
+    known = api.default_client().link.read(lambda store: store.cursors())[1]["tick"]
     project.wait_for_mark("tick", 2)
     workers[0].kill()
     project.worker()
-    project.wait_for_mark("tick", 5)
-    seconds = [int(job.pushed_at.timestamp()) for job in admin.jobs().jobs]
-    assert len(set(seconds)) == len(seconds) >= 5
+
+    def pushed_since():
+        pushed = (round(job.pushed_at.timestamp() * 1000) for job in admin.jobs().jobs)
+        return sorted(moment for moment in pushed if moment > known.fired)
+
+    wait_until(lambda: len(pushed_since()) >= 4)
+    # A slot may be fired late, even in the next one's second, but there are never more jobs than slots so far.
+    assert all(moment >= known.slot + 1000 * count for count, moment in enumerate(pushed_since(), 1))
 
 
 def test_missed_runs_are_made_up_one_after_another(q):

@@ -111,3 +111,18 @@ def test_namespaces_share_nothing(q):
     other = callq.Client(namespace=namespace.upper()).push("a.b")
     assert q.claim() == []
     assert state(callq.get(other.id)) == "gone"
+
+
+def test_a_job_that_ends_while_jobs_are_being_listed_is_listed_once(q, monkeypatch):
+    first, second = q.push(), q.push()
+    q.run()
+    running, scan = q.claim(), type(q.store).scan
+
+    def scan_then_settle(*args):
+        page = scan(*args)
+        while running:
+            q.settle(running.pop())
+        return page
+
+    monkeypatch.setattr(type(q.store), "scan", scan_then_settle)
+    assert q.listed() == [second.id, first.id]
