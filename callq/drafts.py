@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from datetime import UTC
-from reprlib import repr as brief
 from typing import Any, ParamSpec
 
 from callq import bodies, callables, codec, durations, options, signing
@@ -86,9 +85,9 @@ def draft(spec: dict[Any, Any], settings: Settings) -> Draft:
                 if not isinstance(args := value, list | tuple):
                     raise ValueError(f"must be a list or a tuple, not {type(value).__name__}. Put it in brackets")
             elif field == "kwargs":
-                kwargs = _named(value)
+                kwargs = options.named(value)
             elif field == "meta":
-                meta |= _named(value)
+                meta |= options.named(value)
             else:
                 given[field] = options.CHECKS[field](value)
         queue = given.pop("queue", DEFAULT_QUEUE)
@@ -121,15 +120,6 @@ def draft(spec: dict[Any, Any], settings: Settings) -> Draft:
     return Draft(
         job_id, queue, priority, text, rules, callback=name, args=args, kwargs=kwargs, meta=meta, options=given
     )
-
-
-def _named(value: object) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise ValueError(f"must be a dict, not {type(value).__name__}")
-    for key in value:
-        if not isinstance(key, str):
-            raise ValueError(f"must have text keys, and {brief(key)} is not text")
-    return dict(value)
 
 
 def _with_defaults(spec: dict[Any, Any], name: str, settings: Settings) -> dict[Any, Any]:

@@ -6,6 +6,7 @@ from reprlib import repr as brief
 from typing import Any, NamedTuple, Protocol, TypeVar, overload
 
 from callq.errors import NoCurrentJob
+from callq.text import storable
 
 T = TypeVar("T")
 
@@ -108,13 +109,6 @@ def _amount(value: float) -> float:
     if not abs(value) < 1e18:
         raise ValueError(f"Progress must be a finite number, not {brief(value)}")
     return value if type(value) is int else float(value)
-
-
-def storable(text: str, limit: int) -> str:
-    """Text without lone surrogates, which JSON cannot hold, and with its middle cut out if it is too long."""
-    if len(text) > limit:
-        text = f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
-    return text.encode(errors="backslashreplace").decode()
 
 
 running: ContextVar[Job] = ContextVar("callq_job")

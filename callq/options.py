@@ -58,6 +58,15 @@ def queue(value: object) -> str:
     return str.__str__(value)
 
 
+def named(value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"must be a dict, not {type(value).__name__}")
+    for key in value:
+        if not isinstance(key, str):
+            raise ValueError(f"must have text keys, and {brief(key)} is not text")
+    return dict(value)
+
+
 def backoff(value: object) -> list[float]:
     steps = value if isinstance(value, list | tuple) else [value]
     if not steps:

@@ -75,7 +75,10 @@ def _load(name: str, root: str) -> None:
             folders, folder = import_module(FOLDER).__path__, os.path.join(root, FOLDER)
             if folder not in folders:
                 folders.append(folder)
-        callables.resolve(target)[1]() if ":" in target else import_module(target)
+        if ":" in target:
+            callables.resolve(target)[1]()
+        else:
+            import_module(target)
     except (Exception, SystemExit) as error:
         hooks.registry.clear()
         hooks.registry.update(before)

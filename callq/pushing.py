@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from callq import drafts, hooks
 from callq.drafts import Draft
 from callq.errors import InvalidJob, StoreError
 from callq.handle import Handle
-from callq.stores import kinds
 from callq.stores.contract import NewJob, Write, in_calls
 from callq.stores.refusals import unknown_parent
 
@@ -22,6 +23,8 @@ def plain_write(store: Any, token: str, jobs: Sequence[NewJob]) -> dict[int, str
 
 
 _announced: set[str] = set()
+# The sends that a filter is holding back, as for a commit, by their jobs' ids.
+_held: WeakValueDictionary[str, object] = WeakValueDictionary()
 
 
 def announce_default_store(path: str) -> None:
@@ -38,16 +41,14 @@ class Push:
         self._write = write
         self._drafts: list[Draft] = []
         settings, filtered = client.settings, hooks.heard("callq/job")
-        kind = client.link.address.kind
-        limited = None if kind.is_store else client.link.open()
+        is_limited = not client.link.address.kind.is_store
         for job in jobs:
             spec = job
             try:
                 spec = drafts.as_dict(job, keywords)
                 draft = drafts.draft(_filter(spec) if filtered else spec, settings)
-                if limited:
-                    kinds.check(kind, settings.namespace, draft.callback, draft)
-                    limited.check(draft)
+                if is_limited:
+                    client.link.read(methodcaller("check", draft))
                 self._drafts.append(draft)
             except Exception as error:
                 hooks.fire("callq/push_exception", error, spec, logged=True)
@@ -77,6 +78,9 @@ class Push:
             send = hooks.apply("callq/send", own, job) if self._write is plain_write else own
             if not callable(send):
                 raise InvalidJob(f'Cannot push {job.callback}: a "callq/send" filter must return something to call.')
+            if send is not own:
+                self._check_parents([index])
+                _held[job.id] = own
         except Exception as error:
             hooks.fire("callq/push_exception", error, job, logged=True)
             raise
@@ -93,15 +97,17 @@ class Push:
             sync.run(client, steps)
             return
         calls = [indexes] if len(indexes) == 1 else list(in_calls(indexes, lambda index: len(every[index].body)))
-        if len(calls) > 1:
-            self._check_parents()
+        # The application's transaction may hold parents that no other connection sees, and it can be rolled back.
+        if len(calls) > 1 and self._write is plain_write:
+            self._check_parents(indexes)
         for run in calls:
             self._call(run)
             self._stored(run)
 
-    def _check_parents(self) -> None:
-        """A store checks each call's parents itself, but by the second call the first is stored."""
-        parents = list({parent for draft in self._drafts if draft.rules for parent in draft.rules.parents})
+    def _check_parents(self, indexes: Sequence[int]) -> None:
+        """A store checks them too, but too late for a send that is held back, or that follows one already stored."""
+        rules = filter(None, (self._drafts[index].rules for index in indexes))
+        parents = list({parent for each in rules for parent in each.parents if parent not in _held})
         known = self._client.records(parents, ()) if parents else {}
         for parent in parents:
             if parent not in known:

@@ -11,6 +11,7 @@ from callq import durations, options
 from callq.errors import SettingsError, suggestion
 
 SECRETS = ("password", "secret", "web_token", "trigger_token")
+_JOB_CHECKS = options.CHECKS | {"meta": options.named}
 
 
 def _text(value: object) -> str:
@@ -118,12 +119,12 @@ def _job_defaults(value: object) -> dict[str, dict[str, Any]]:
     tables = _tables(value)
     for pattern, table in tables.items():
         for key, given in table.items():
-            if key not in options.CHECKS and key != "meta":
+            if key not in _JOB_CHECKS:
                 unquoted = isinstance(given, Mapping) and key != "throttle"
-                advice = 'Quote a dotted pattern: [jobs."shop.*"].' if unquoted else suggestion(key, options.CHECKS)
+                advice = 'Quote a dotted pattern: [jobs."shop.*"].' if unquoted else suggestion(key, _JOB_CHECKS)
                 raise ValueError(f'has the unknown key "{key}" for "{pattern}". {advice}')
             try:
-                _tables({key: given}) if key == "meta" else options.CHECKS[key](given)
+                _JOB_CHECKS[key](given)
             except ValueError as error:
                 raise ValueError(f'for "{pattern}": {key} {error}') from None
     return tables

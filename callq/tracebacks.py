@@ -5,7 +5,7 @@ import time
 from traceback import TracebackException
 
 from callq.errors import Rejected
-from callq.job import storable
+from callq.text import storable
 from callq.tries import Failure, Stack
 
 _PACKAGE = os.path.dirname(__file__) + os.sep

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from callq.job import storable
+from callq.text import storable
 
 State = Literal["scheduled", "blocked", "ready", "running", "done", "failed", "cancelled"]
 WAITING: tuple[State, ...] = ("ready", "scheduled", "blocked")

@@ -14,7 +14,7 @@ from msgspec import json, structs
 from callq import api, settings, sources
 from callq.client import Client
 from callq.errors import CallqError, InvalidJob, LoginRefused, PluginError, SettingsError, Unsupported, WorkerError
-from callq.worker.events import as_lines, as_text
+from callq.text import as_lines, as_text
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -124,5 +124,8 @@ def print_json(value: object) -> None:
     click.echo(re.sub("[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text))
 
 
-def jobs_text(count: int) -> str:
-    return f"{count:,} job{'' if count == 1 else 's'}"
+def answer(as_json: bool, value: object, text: str) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        click.echo(text)

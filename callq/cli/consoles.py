@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import TextIO
 
 from callq.settings import Settings
+from callq.text import as_lines
 from callq.worker import events
 from callq.worker.events import Event
 
@@ -58,7 +59,7 @@ class PlainConsole:
         lines = [f"{_stamp(event.get('time'))} {events.summary(event)}\n" for event in alike]
         for index, event in enumerate(alike if self.settings.debug or kind == "warning" else ()):
             if event.get("traceback"):
-                lines[index] += "".join(f"    {text}\n" for text in events.as_lines(event["traceback"]))
+                lines[index] += "".join(f"    {text}\n" for text in as_lines(event["traceback"]))
         opening, self._mid_line = "\n" * self._mid_line, False
         return sys.stderr if kind in _ALARMS else sys.stdout, opening + "".join(lines)
 

@@ -14,7 +14,6 @@ from callq.cli.common import (
     FAILED,
     complain,
     in_project,
-    jobs_text,
     json_option,
     operator,
     print_json,
@@ -23,8 +22,8 @@ from callq.cli.common import (
 )
 from callq.info import JobInfo
 from callq.stores.contract import Change
+from callq.text import SHORT_ID, as_lines, as_text, jobs_text
 from callq.tries import STATES, WAITING
-from callq.worker.events import SHORT_ID, as_lines, as_text
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -99,9 +98,10 @@ def jobs(job_id: str | None, limit: int, page: int, as_json: bool, **which: Any)
     """List jobs, or show one with its traceback. The start of an ID is enough."""
     if job_id is not None:
         job, result = admin.job(job_id, client=operator())
-        print_json(_as_json(job, with_values=True) | {"result": codec.Display().encode(result)}) if as_json else _show(
-            job, result
-        )
+        if as_json:
+            print_json(_as_json(job, with_values=True) | {"result": codec.Display().encode(result)})
+        else:
+            _show(job, result)
         return
     found = admin.jobs(Filter(**which), limit=limit, page=page, client=operator())
     _list(

@@ -21,8 +21,9 @@ from callq.cli.consoles import debug_line, is_shown
 from callq.cli.tables import COLOURS
 from callq.errors import CallqError
 from callq.settings import Settings
+from callq.text import SHORT_ID, as_lines, as_text
 from callq.worker import events
-from callq.worker.events import Event, as_lines, as_text
+from callq.worker.events import Event
 
 # Past this many successes a second, they fold into one line.
 FOLD = 200
@@ -121,7 +122,7 @@ class LiveConsole:
         line = _opening(kind, event.get("time"))
         if "id" in event:
             line.append(f"{as_text(event.get('callback', '')):<30} ", "bold")
-            line.append(as_text(event["id"])[: events.SHORT_ID], "dim")
+            line.append(as_text(event["id"])[:SHORT_ID], "dim")
         if "duration" in event:
             line.append(f" {durations.show(event['duration']):>7}", "cyan")
             line.append(f"  try {events.tries_of(event)}", "dim")
@@ -139,9 +140,7 @@ class LiveConsole:
             when = time.strftime("%H:%M:%S", time.localtime(event["retry_at"]))
             parts.append(Text(f"  next try at {when}, in {durations.show(event['retry_in'])}", "yellow"))
         elif kind == "failed":
-            parts.append(
-                Text(f"  kept; to run it again: callq retry {as_text(event.get('id'))[: events.SHORT_ID]}", "dim")
-            )
+            parts.append(Text(f"  kept; to run it again: callq retry {as_text(event.get('id'))[:SHORT_ID]}", "dim"))
         values = [(name, event[name]) for name in ("args", "kwargs", "meta", "result") if name in event]
         return parts + [
             Text(f"  {name}: {as_text(value)}", "dim") for name, value in values if value not in ("{}", "[]")

@@ -9,10 +9,10 @@ from msgspec import json
 
 from callq import admin, api, checkup, durations
 from callq.cli import tables
-from callq.cli.common import FAILED, in_project, json_option, operator, print_json, store_options
+from callq.cli.common import FAILED, answer, in_project, json_option, operator, print_json, store_options
 from callq.errors import PluginError, StoreError
+from callq.text import SHORT_ID, as_text, queue_text
 from callq.tries import STATES
-from callq.worker.events import SHORT_ID, as_text
 
 
 def _status_text(status: admin.Status) -> str:
@@ -58,7 +58,7 @@ def status(watch: bool, as_json: bool) -> None:
     client = operator()
     if not watch:
         found = admin.status(client=client)
-        print_json(found) if as_json else click.echo(_status_text(found))
+        answer(as_json, found, _status_text(found))
         return
     with suppress(KeyboardInterrupt):
         while True:
@@ -73,17 +73,13 @@ def status(watch: bool, as_json: bool) -> None:
             time.sleep(1)
 
 
-def _named(queue: str | None) -> str:
-    return "every queue" if queue is None else f'"{as_text(queue)}"'
-
-
 @click.command()
 @click.argument("queue", required=False)
 @store_options
 def pause(queue: str | None) -> None:
     """Stop workers from taking jobs from one queue, or from all."""
     admin.pause(queue, client=operator())
-    click.echo(f"Paused {_named(queue)}. Running jobs finish, and pushes go on.")
+    click.echo(f"Paused {queue_text(queue)}. Running jobs finish, and pushes go on.")
 
 
 @click.command()
@@ -92,7 +88,7 @@ def pause(queue: str | None) -> None:
 def resume(queue: str | None) -> None:
     """Undo a pause."""
     admin.resume(queue, client=operator())
-    click.echo(f"Resumed {_named(queue)}.")
+    click.echo(f"Resumed {queue_text(queue)}.")
 
 
 @click.command()
@@ -113,7 +109,7 @@ def health(name: str | None, as_json: bool) -> None:
     """Exit 0 if this machine's worker is in touch with its store, else 1."""
     finding = checkup.health(name, client=operator())
     is_well = finding.level == "ok"
-    print_json({"ok": is_well, "message": finding.message}) if as_json else click.echo(as_text(finding.message))
+    answer(as_json, {"ok": is_well, "message": finding.message}, as_text(finding.message))
     sys.exit(0 if is_well else FAILED)
 
 

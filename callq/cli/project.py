@@ -7,9 +7,9 @@ import click
 
 from callq import admin, api, catalogue
 from callq.cli import tables
-from callq.cli.common import FAILED, complain, in_project, jobs_text, json_option, print_json, store_options
+from callq.cli.common import FAILED, answer, complain, in_project, json_option, print_json, store_options
 from callq.schedules import Scheduler
-from callq.worker.events import SHORT_ID, as_text
+from callq.text import SHORT_ID, as_text, jobs_text
 
 
 @click.group(invoke_without_command=True, subcommand_metavar="[COMMAND] [ARGS]...")
@@ -82,7 +82,7 @@ def list_schedules(as_json: bool) -> None:
         for each in found
     ]
     text = tables.table(["SCHEDULE", "CALLBACK", "WHEN", "NEXT", "LAST", ""], rows) if rows else "No schedules."
-    print_json(found) if as_json else click.echo(text)
+    answer(as_json, found, text)
 
 
 @schedule.command("run")

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import click
 
 from callq import durations
-from callq.worker.events import as_text
+from callq.text import as_text
 
 COLOURS = {
     **dict.fromkeys(["done", "ok", "active"], "green"),

@@ -210,7 +210,10 @@ class Beanstalkd(MessageBroker):
                 return True
             held.copied = held.copied or is_done or self._copy(held, held.message.after(settlement))
             held.leaving = True
-            self.client.delete(job) if held.copied else self.client.bury(job, priority)
+            if held.copied:
+                self.client.delete(job)
+            else:
+                self.client.bury(job, priority)
         except NotFoundError:
             return was_leaving
         return True
@@ -266,7 +269,8 @@ class Beanstalkd(MessageBroker):
         with suppress(NotFoundError):
             if self.client.stats_job(held.key)["state"] == "buried":
                 self._maybe_stored = True
-                self.client.kick_job(held.key) if change == "retry" else self.client.delete(held.key)
+                apply = self.client.kick_job if change == "retry" else self.client.delete
+                apply(held.key)
                 return True
         return False
 

@@ -9,9 +9,23 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
+from callq import bodies
 from callq.errors import InvalidJob, SettingsError
+from callq.stores import kinds
 from callq.stores.beats import Beats
-from callq.stores.contract import MAX_JOBS, Broker, Change, Claim, Exchange, NewJob, Overview, Part, Record, Reply
+from callq.stores.contract import (
+    MAX_JOBS,
+    Broker,
+    Change,
+    Claim,
+    Exchange,
+    NewJob,
+    Overview,
+    Part,
+    Record,
+    Reply,
+    Rules,
+)
 from callq.stores.messages import Message, now
 from callq.stores.urls import Address
 from callq.tries import Claimed, Settlement, State
@@ -125,6 +139,23 @@ class MessageBroker(Broker):
     def change_failed(self, held: Held, change: Change) -> bool: ...
 
     def check(self, job: NewJob) -> None:
+        kind, rules = self.shared.address.kind, job.rules or Rules()
+        asked = {
+            "debounce": rules.debounce,
+            "unique": rules.unique,
+            "throttle": rules.throttle,
+            "depends_on": rules.parents,
+            "expires_in": rules.expires_in is not None,
+            "keep_for": rules.keep,
+            "priority": job.priority not in kind.priorities,
+        }
+        for feature in filter(asked.get, asked):
+            raise kinds.lacking(kind, feature)
+        if kind.max_size and len(job.body) > kind.max_size:
+            raise InvalidJob(
+                f"Cannot push {bodies.header(job.body).callback}: the job is {len(job.body):,} bytes, "
+                f"and {kind.title} takes {kind.max_size:,}. Keep the data elsewhere and pass its key."
+            )
         if problem := self.shared.problem(job.queue):
             raise InvalidJob(problem)
 

@@ -200,7 +200,7 @@ class Broker(ABC):
     """Moves jobs. One that is no Store ignores tokens, keeps no results, and scans and changes only failed jobs."""
 
     def check(self, job: NewJob) -> None:  # noqa: B027
-        """Refuse a job for a limit that `kinds` cannot know. It makes no call."""
+        """Refuse, at the push, a job that this could not honour. It makes no call."""
 
     @abstractmethod
     def push(self, token: str, jobs: Sequence[NewJob]) -> dict[int, str]:

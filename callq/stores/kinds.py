@@ -1,11 +1,9 @@
 """The kinds of store: which URL means which, and what each can do. Nothing here imports a driver."""
 
-import re
 from typing import NamedTuple
 
-from callq.errors import InvalidJob, Unsupported
+from callq.errors import Unsupported
 from callq.options import DEFAULT_PRIORITY
-from callq.stores.contract import NewJob
 
 
 class Kind(NamedTuple):
@@ -54,30 +52,3 @@ BY_SCHEME = {scheme: kind for kind in KINDS for scheme in kind.schemes}
 def lacking(kind: Kind, feature: str, having: str = "is_store") -> Unsupported:
     others = ", ".join(other.title for other in KINDS if getattr(other, having))
     return Unsupported(f"{kind.title} does not support {feature}. These stores do: {others}.")
-
-
-def check(kind: Kind, namespace: str, callback: str, job: NewJob) -> None:
-    """Refuse, at the push, a job that a Broker could not honour."""
-    if rules := job.rules:
-        asked = {
-            "debounce": rules.debounce,
-            "unique": rules.unique,
-            "throttle": rules.throttle,
-            "depends_on": rules.parents,
-            "expires_in": rules.expires_in is not None,
-            "keep_for": rules.keep,
-        }
-        for feature in filter(asked.get, asked):
-            raise lacking(kind, feature)
-    if job.priority not in kind.priorities:
-        raise lacking(kind, "priority")
-    if kind.max_size and len(job.body) > kind.max_size:
-        raise InvalidJob(
-            f"Cannot push {callback}: the job is {len(job.body):,} bytes, and {kind.title} takes {kind.max_size:,}. "
-            "Keep the data elsewhere and pass its key."
-        )
-    if kind.names and not re.fullmatch(kind.names[0], name := f"{namespace}-{job.queue}"):
-        raise InvalidJob(
-            f'Cannot push {callback}: on {kind.title} its queue is named "{name}", which must be {kind.names[1]}. '
-            "Rename the queue or the namespace."
-        )

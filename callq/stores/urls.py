@@ -58,7 +58,9 @@ class Address:
             parsed = [urlsplit(f"//{host}") for host in self.hosts.split(",")]
             hosts = [(unquote(each.hostname or "localhost"), each.port or default_port) for each in parsed]
             for host, _ in hosts:
-                host.isidentifier() or host.replace(".", "").isdigit() or host.encode("idna")
+                # The codec is slow to load, and the usual hosts have no need of it.
+                if not (host.isidentifier() or host.replace(".", "").isdigit()):
+                    host.encode("idna")
         except ValueError:
             raise self.error(f"has a bad host, or a port that is not a number up to 65535. {_ESCAPING}") from None
         return hosts

@@ -7,9 +7,9 @@ from msgspec import structs
 from starlette.responses import JSONResponse, Response
 
 from callq import admin
+from callq.text import jobs_text, queue_text
 from callq.tries import ENDED, WAITING, State
 from callq.web import access, queries
-from callq.web.display import jobs_text
 from callq.web.queries import Refusal
 from callq.web.search import Search
 from callq.web.visit import Visit
@@ -106,18 +106,14 @@ def change(visit: Visit) -> Response:
     return _told(visit, outcome or "", code=200 if outcome else 202)
 
 
-def _named(queue: str | None) -> str:
-    return "every queue" if queue is None else f'"{queue}"'
-
-
 def pause(visit: Visit) -> Response:
     admin.pause(queue := visit.query.queue(), client=visit.site.client)
-    return _told(visit, f"Paused {_named(queue)}. Running jobs finish, and pushes go on.")
+    return _told(visit, f"Paused {queue_text(queue)}. Running jobs finish, and pushes go on.")
 
 
 def resume(visit: Visit) -> Response:
     admin.resume(queue := visit.query.queue(), client=visit.site.client)
-    return _told(visit, f"Resumed {_named(queue)}.")
+    return _told(visit, f"Resumed {queue_text(queue)}.")
 
 
 def run_schedule(visit: Visit) -> Response:

@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from callq import durations
 from callq.info import JobInfo
-from callq.worker.events import as_lines
+from callq.text import as_lines
 
 _BRACKETS = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
 _DEEPEST = 20
@@ -74,10 +74,6 @@ def compact(count: float) -> str:
         if count >= size * 0.9995:
             return f"{count / size:.3g}{unit}"
     return f"{count:.3g}"
-
-
-def jobs_text(count: int) -> str:
-    return f"{count:,} job{'' if count == 1 else 's'}"
 
 
 def percent(part: float, whole: float) -> str:

@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from callq import __version__, admin, info
+from callq.text import jobs_text
 from callq.tries import STATES
 from callq.web import access, display
 from callq.web.queries import Query, own_page
@@ -32,9 +33,13 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-for _name in "age arguments compact cut cut_middle duration jobs_text number percent relative stamp value".split():  # noqa: SIM905
+for _name in "age arguments compact cut cut_middle duration number percent relative stamp value".split():  # noqa: SIM905
     _templates.filters[_name] = getattr(display, _name)
-_templates.filters |= {"literal_glob": glob.escape, "moment": lambda seconds: info.moment(seconds * 1000)}
+_templates.filters |= {
+    "jobs_text": jobs_text,
+    "literal_glob": glob.escape,
+    "moment": lambda seconds: info.moment(seconds * 1000),
+}
 _templates.globals |= {
     "version": __version__,
     "edition": hashlib.sha256(b"".join(content for content, _ in STATIC.values())).hexdigest()[:10],

@@ -1,12 +1,12 @@
 """What a worker reports. An event is a dict: the `callq/report` filter gets it, and `--log-format json` prints it."""
 
 import os
-import re
 from reprlib import Repr
 from typing import Any
 
 from callq import bodies, durations, policy
 from callq.settings import Settings
+from callq.text import SHORT_ID, as_text
 from callq.tries import Outcome, Settlement
 from callq.worker.runners import Task
 
@@ -14,24 +14,12 @@ Event = dict[str, Any]
 # A try, with how it ended and what the store was asked to do about it.
 Settled = tuple[Task, Outcome, Settlement]
 
-SHORT_ID = 8
 # These are never hidden by --quiet.
 TROUBLE = frozenset({"retrying", "failed", "refused", "lost", "recovered", "warning", "outage", "reconnected"})
 
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _brief = Repr()
 _brief.maxstring = _brief.maxother = _brief.maxlong = 200
 _brief.maxlist = _brief.maxtuple = _brief.maxdict = _brief.maxset = 20
-
-
-def as_text(text: object) -> str:
-    """Anyone's text, made safe for one line of a terminal or a log."""
-    text = str(text)
-    return text if text.isprintable() else _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def as_lines(text: object) -> list[str]:
-    return [as_text(line.expandtabs(4)) for line in str(text).split("\n")]
 
 
 def of_tries(tries: list[Settled], overruled: dict[str, str], now: float, settings: Settings) -> list[Event]:

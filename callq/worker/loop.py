@@ -8,6 +8,7 @@ from callq import bodies, durations, policy
 from callq.errors import WorkerError
 from callq.settings import Settings
 from callq.stores.contract import Beat, Broker, Claim, Exchange, Reply
+from callq.text import jobs_text
 from callq.tries import Claimed, Failure, Outcome
 from callq.worker.intake import SHORTEST_WAIT, Intake
 from callq.worker.ledger import Ledger
@@ -258,10 +259,8 @@ class Loop:
         self._recovering = reply.recovering
         if reply.behind or reply.recovering:
             self._tick_at = min(self._tick_at, now + (SHORTEST_WAIT if reply.behind else QUICK_TICK))
-        if count := len(reply.recovered):
-            self.reporter.say(
-                "recovered", f"{count} job{'s' * (count > 1)} of a worker that vanished", ids=reply.recovered
-            )
+        if ids := reply.recovered:
+            self.reporter.say("recovered", f"{jobs_text(len(ids))} of a worker that vanished", ids=ids)
 
     def _idle(self, now: float) -> None:
         if self.settings.stop_when_empty and not self._recovering:

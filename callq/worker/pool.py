@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 
 from callq.errors import WorkerError
 from callq.settings import Settings
@@ -178,10 +179,15 @@ class Pool:
             else:
                 self._bury(runner, now)
         if self._flush_at < math.inf and (now >= self._flush_at or self.ended):
-            self._flush_at = math.inf
-            for output in (output for outputs in self._outputs.values() for output in outputs):
-                output.flush() if now >= output.flush_at or self._size <= self._slots == 1 else None
-                self._flush_at = min(self._flush_at, output.flush_at)
+            self._flush(now)
+
+    def _flush(self, now: float) -> None:
+        """Show unfinished lines: once they have waited, or at its end if only one job can be printing."""
+        self._flush_at = math.inf
+        for output in chain.from_iterable(self._outputs.values()):
+            if now >= output.flush_at or self._size <= self._slots == 1:
+                output.flush()
+            self._flush_at = min(self._flush_at, output.flush_at)
 
     def can_hire(self, now: float) -> bool:
         return not self.error and not self._awaiting_fix and now >= self._spawn_at

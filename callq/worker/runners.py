@@ -171,8 +171,10 @@ class Runner:
             self._hand_back(keep=1)
         if now >= self.check_at:
             for ticket, task in list(self.tasks.items()):
-                if now >= task.deadline:
-                    self._give_up_on(task) if task.verdict else self.end(ticket, "timeout", now)
+                if now >= task.deadline and task.verdict:
+                    self._give_up_on(task)
+                elif now >= task.deadline:
+                    self.end(ticket, "timeout", now)
             if self.host.orders.closed:
                 self.host.kill()
             self.check_at = min((task.deadline for task in self.tasks.values()), default=math.inf)

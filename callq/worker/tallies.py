@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from callq.job import storable
 from callq.stores.contract import Figure, Reply, Series
+from callq.text import storable
 from callq.worker.events import Settled
 
 
@@ -33,13 +33,15 @@ class Tallies:
     def take(self) -> list[Figure]:
         figures: dict[tuple[Series, str], Figure] = {}
         for (queue, callback, state), (tries, seconds, waited) in self._sums.items():
-            field = {"done": "done", "failed": "failed", "scheduled": "retried"}.get(state)
-            names: dict[Series, str] = {"minute": "", "hour": _short(callback), "total": queue}
-            for key in names.items() if field else ():
-                figure = figures.setdefault(key, Figure(*key))
-                setattr(figure, str(field), getattr(figure, str(field)) + int(tries))
-                figure.run_micros += round(seconds * 1e6)
-                figure.wait_millis += int(waited)
+            if state in ("done", "scheduled", "failed"):
+                names: dict[Series, str] = {"minute": "", "hour": _short(callback), "total": queue}
+                for key in names.items():
+                    figure = figures.setdefault(key, Figure(*key))
+                    figure.done += int(tries) * (state == "done")
+                    figure.retried += int(tries) * (state == "scheduled")
+                    figure.failed += int(tries) * (state == "failed")
+                    figure.run_micros += round(seconds * 1e6)
+                    figure.wait_millis += int(waited)
         self._sums = {}
         return list(figures.values())
 

@@ -172,8 +172,12 @@ def test_a_push_waits_for_every_database_that_is_in_a_transaction(shop):
 
 def test_one_failed_send_is_logged_and_the_others_go(shop):
     done = shop.run("""
+        parent = callq.push("jobs.mark", args=["parent"])
         with transaction.atomic():
-            callq.push("jobs.mark", args=["orphan"], depends_on="0" * 32)
+            with pytest.raises(callq.InvalidJob, match="does not have"):
+                callq.push("jobs.mark", args=["refused at once"], depends_on="0" * 32)
+            callq.push("jobs.mark", args=["orphan"], depends_on=parent)
+            admin.delete(parent.id)
             callq.push("jobs.mark", args=["next"])
             transaction.on_commit(lambda: print("the project's own"))
         assert waiting() == ["next"]

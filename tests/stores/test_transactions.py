@@ -50,6 +50,13 @@ def test_rules_hold_inside_a_transaction_and_a_refusal_leaves_it_usable(project,
     assert (total.result(0), twin.duplicate, last[0].result(0)) == (3, True, 2)
 
 
+def test_more_jobs_than_one_call_takes_may_depend_on_one_from_the_same_transaction(engine):
+    with engine.begin() as connection:
+        parent = callq.push("a.b", connection=connection)
+        callq.push_many([callq.call(len, "x" * 600_000)] * 2, depends_on=parent, connection=connection)
+    assert admin.count(admin.Filter(state="blocked")) == 2
+
+
 @pytest.mark.parametrize("engine", ["postgres", "mysql"], indirect=True)
 def test_an_open_transaction_holds_up_no_worker_and_no_other_push(engine):
     q = Driver()
