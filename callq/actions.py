@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from callq import api, callables, drafts, hooks
-from callq.errors import HookError
+from callq.errors import HookError, JobFailed
 from callq.hooks import DEFAULT_PRIORITY, Callback
 from callq.job import current_job
 from callq.settings import Settings
@@ -40,11 +40,18 @@ def add_action(
     background: bool | Mapping[str, Any] = False,
 ) -> bool:
     """Run `callback` on the hook. With `background` (True, or a dict of job keys), push it as a job instead."""
+    if callables.is_generator(callback):
+        raise HookError(f'The callback on "{name}" {callables.NO_GENERATORS}.')
     if background is False or background is None:
         return hooks.add_filter(name, callback, priority, accepted_args)
     if name in _OF_A_PUSH:
         raise HookError(f'"{name}" cannot run in the background: each push would fire it again, without end.')
     keys = dict(background) if isinstance(background, Mapping) else {}
+    if not isinstance(background, bool | Mapping) or keys.keys() & {"callback", "args"}:
+        raise HookError(
+            f'background on "{name}" must be True, or job keys such as {{"queue": "mail"}}. '
+            "The callback and its args come from the hook."
+        )
     if is_own := name in hooks.OWN:
         keys[_MARK] = name
     # A mistake shows here, where it was made, and not at the first do_action.
@@ -57,10 +64,24 @@ def add_action(
         # A job that one of callq's hooks pushed would fire that hook in turn.
         if is_own and _MARK in current_job(()):
             return
-        api.push({**keys, "callback": callback, "args": drafts.HookArgs(args) if late else list(args)})
+        values = map(_storable, args) if is_own else args
+        api.push({**keys, "callback": callback, "args": drafts.HookArgs(values) if late else list(values)})
 
     hooks.register(hooks.Hook(name, priority, callback, push, accepted_args))
     return True
+
+
+def _storable(value: object) -> object:
+    """A failure must be heard of, even if its error cannot be stored."""
+    if isinstance(value, BaseException):
+        from callq import pickles, tracebacks
+
+        try:
+            pickles.dump(value)
+        except ValueError:
+            failure = tracebacks.describe(value)
+            return JobFailed(failure.summary, failure.kind, failure.traceback)
+    return value
 
 
 def action(
@@ -82,4 +103,10 @@ def action(
 
 def filter(name: str, priority: int = DEFAULT_PRIORITY, accepted_args: int | None = None) -> Callable[[F], F]:
     """`add_filter`, as a decorator."""
-    return action(name, priority, accepted_args)
+    hooks.check_name(name)
+
+    def add(function: F) -> F:
+        hooks.add_filter(name, function, priority, accepted_args)
+        return function
+
+    return add

@@ -2,17 +2,19 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from importlib import import_module, invalidate_caches
 from reprlib import repr as brief
-from types import FunctionType, MethodType, ModuleType
+from types import ClassMethodDescriptorType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from callq.errors import Rejected
 
 NO_GENERATORS = "is a generator function, so calling it would do nothing. Wrap it in a function that loops over it"
 
+_SCRIPTS = ("__main__", "__mp_main__")
 _GENERATOR_FLAGS = 0x20 | 0x200
 # For each path that has been imported: its module's name, and the attributes after it.
 _splits: dict[str, tuple[str, list[str]]] = {}
@@ -26,11 +28,15 @@ def describe(callback: Any) -> tuple[str, bool]:
         raise ValueError(f"must be a dotted path, a callable or an object with handle(), not {type(callback).__name__}")
     # A partial is known by the function inside it.
     named = getattr(callback, "func", callback) if type(callback).__module__ == "functools" else callback
-    if getattr(getattr(named, "__code__", None), "co_flags", 0) & _GENERATOR_FLAGS:
+    if is_generator(named):
         raise ValueError(NO_GENERATORS)
     if path := path_of(callback):
         return path, True
     return name_of(named), False
+
+
+def is_generator(function: object) -> bool:
+    return bool(getattr(getattr(function, "__code__", None), "co_flags", 0) & _GENERATOR_FLAGS)
 
 
 @lru_cache(maxsize=1024)
@@ -38,7 +44,7 @@ def _checked(path: str) -> str:
     parts = path.replace(":", ".", 1).split(".")
     if len(parts) < 2 or not all(parts) or len(path) > 1000 or path != path.strip() or path.endswith("()"):
         raise ValueError(f'must be a dotted path such as "module.function", not {brief(path)}')
-    if parts[0] == "__main__":
+    if parts[0] in _SCRIPTS:
         raise ValueError("names __main__, which a worker cannot import. Pass the function itself")
     return path.encode(errors="backslashreplace").decode()
 
@@ -57,7 +63,7 @@ def path_of(target: Any, separator: str = ".") -> str | None:
     """The path at which another process will find this very object, if there is one."""
     owner = getattr(target, "__self__", None)
     module = getattr(owner if isinstance(owner, type) else target, "__module__", None)
-    if not hasattr(target, "__qualname__") or module not in sys.modules or module == "__main__":
+    if not hasattr(target, "__qualname__") or module not in sys.modules or module in _SCRIPTS:
         return None
     attributes = name_of(target).removeprefix(f"{module}.")
     found: Any = sys.modules[module]
@@ -107,7 +113,9 @@ def needs_instance(owner: object, path: str) -> bool:
         return False
     name = path.rpartition(".")[2]
     raw = next((vars(base)[name] for base in owner.__mro__ if name in vars(base)), None)
-    return hasattr(raw, "__get__") and not isinstance(raw, staticmethod | classmethod | type)
+    return hasattr(raw, "__get__") and not isinstance(
+        raw, staticmethod | classmethod | ClassMethodDescriptorType | type
+    )
 
 
 def matches(path: str, pattern: str) -> bool:
@@ -125,14 +133,14 @@ def arity(function: Callable[..., Any]) -> int | None:
     """How many positional arguments a callable takes; None for any number."""
     from inspect import signature
 
-    try:
-        kinds = [parameter.kind for parameter in signature(function).parameters.values()]
-    except ValueError:
-        # Some built-ins have no signature.
-        return None
-    if any(kind == kind.VAR_POSITIONAL for kind in kinds):
-        return None
-    return sum(kind <= kind.POSITIONAL_OR_KEYWORD for kind in kinds)
+    # A decorator's wrapper speaks for itself, unless it passes on whatever it gets.
+    for follow in False, True:
+        with suppress(ValueError):
+            kinds = [parameter.kind for parameter in signature(function, follow_wrapped=follow).parameters.values()]
+            if not any(kind == kind.VAR_POSITIONAL for kind in kinds):
+                return sum(kind <= kind.POSITIONAL_OR_KEYWORD for kind in kinds)
+    # Built-in types have no signature, and their first argument is the value to convert.
+    return 1 if isinstance(function, type) and function.__module__ == "builtins" else None
 
 
 def fingerprint(value: Any) -> str:

@@ -11,7 +11,7 @@ from callq.options import Options
 from callq.pushing import Push, plain_write
 from callq.settings import Settings
 from callq.stores.contract import MAX_JOBS, Part, Record, Write
-from callq.stores.link import Link
+from callq.stores.link import Link, off_the_loop
 
 
 class Client:
@@ -52,9 +52,7 @@ class Client:
 
     async def apush(self, job: Any, **options: Unpack[Options]) -> Handle:
         """`push`, without blocking the event loop."""
-        import asyncio
-
-        return await asyncio.to_thread(lambda: self.push(job, **options))
+        return await off_the_loop(lambda: self.push(job, **options))
 
     def get(self, job_id: str) -> Handle:
         """The handle of a job. The store is not asked until the handle is used."""

@@ -4,7 +4,7 @@ import sys
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable
 from datetime import date, datetime, time, timedelta, timezone
-from enum import Enum
+from enum import Enum, Flag
 from importlib import import_module
 from math import isfinite
 from typing import Any
@@ -152,23 +152,28 @@ def _describe(value: Any) -> tuple[str, str] | None:
     if kind is timedelta:
         return "$timedelta", f"{value.days} {value.seconds} {value.microseconds}"
     if kind is datetime or kind is time:
-        zone = value.tzinfo
-        if zone is None or (type(zone) is timezone and repr(zone) == repr(timezone(zone.utcoffset(None)))):
-            return f"${kind.__name__}", value.isoformat() + " fold" * value.fold
+        zone, fold = value.tzinfo, " fold" * value.fold
+        if zone is None or type(zone) is timezone:
+            is_named = zone and repr(zone) != repr(timezone(zone.utcoffset(None)))
+            return f"${kind.__name__}", value.isoformat() + (f" ({value.tzname()})" if is_named else "") + fold
         if type(zone).__module__ == "zoneinfo" and zone.key:
-            return f"${kind.__name__}", f"{value.replace(tzinfo=None).isoformat()} {zone.key}" + " fold" * value.fold
-    elif isinstance(value, Enum):
-        if (path := callables.path_of(kind, separator=":")) and value.name in kind.__members__:
+            return f"${kind.__name__}", f"{value.replace(tzinfo=None).isoformat()} {zone.key}{fold}"
+    elif isinstance(value, Enum) and (path := callables.path_of(kind, separator=":")):
+        if value.name in kind.__members__:
             return "$enum", f"{path} {value.name}"
+        if isinstance(value, Flag):
+            return "$enum", f"{path} {value.value}"
     elif (known := _TEXTUAL.get(kind.__name__)) and kind.__module__.partition(".")[0] == known[1]:
         return known[0], str(value)
     return None
 
 
 def _moment(kind: Any, text: str) -> Any:
-    stamp, *zone = text.removesuffix(" fold").split(" ")
+    stamp, _, zone = text.removesuffix(" fold").partition(" ")
     moment = kind.fromisoformat(stamp).replace(fold=text.endswith(" fold"))
-    return moment.replace(tzinfo=import_module("zoneinfo").ZoneInfo(zone[0])) if zone else moment
+    if zone.startswith("("):
+        return moment.replace(tzinfo=timezone(moment.utcoffset(), zone[1:-1]))
+    return moment.replace(tzinfo=import_module("zoneinfo").ZoneInfo(zone)) if zone else moment
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
@@ -255,4 +260,4 @@ class Decoder:
         kind = callables.resolve(path)[1]
         if not (isinstance(kind, type) and issubclass(kind, Enum)):
             raise Rejected(f"It names {path} as an enum, which it is not.")
-        return kind[name]
+        return kind(int(name)) if issubclass(kind, Flag) and name.isdigit() else kind[name]

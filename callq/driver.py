@@ -1,6 +1,7 @@
 """Drive steps that may meet awaitables. Sync jobs never pay for asyncio, not even its import."""
 
 from collections.abc import Awaitable
+from contextlib import suppress
 from contextvars import Context
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -56,7 +57,11 @@ class Driver:
         loop = self._runner.get_loop()
         task = loop.create_task(capture(awaitable), context=context)
         try:
-            return loop.run_until_complete(task)
+            while not task.done():
+                # A task that an earlier job left behind may exit. The job's own errors are captured.
+                with suppress(SystemExit):
+                    loop.run_until_complete(task)
+            return task.result()
         except BaseException as error:
             # A signal broke into the loop itself, or the job stopped it. The job must not go on behind the next one.
             task.cancel()

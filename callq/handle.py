@@ -12,6 +12,7 @@ from callq.errors import InvalidJob, JobCancelled, JobFailed, JobNotFound, JobSt
 from callq.hooks import Unawaited
 from callq.info import JobInfo
 from callq.stores.contract import Change, Part, Record
+from callq.stores.link import off_the_loop
 from callq.tries import ENDED
 
 if TYPE_CHECKING:
@@ -34,9 +35,9 @@ def refusal(change: Change, job_id: str, reply: str) -> str:
         return f"Job {job_id} depends on a job that is cancelled or gone. Retry that one first."
     if reply.startswith("twin:"):
         return f"Job {job_id} was not retried: its twin {reply[5:]} holds its unique key, and will do the work."
-    advice = " Only failed and cancelled jobs can be." * (change == "retry") or " Cancel it first." * (
-        reply == "running"
-    )
+    if change == "retry":
+        return f"Job {job_id} is {reply}, so it cannot be retried. Only failed and cancelled jobs can be."
+    advice = " Cancel it first." if reply == "running" else ""
     return f"Job {job_id} is {reply}, so it cannot be {_PAST[change]}.{advice}"
 
 
@@ -60,8 +61,13 @@ class Handle(Unawaited):
     def _record(self, *parts: Part) -> Record:
         record = self._client.records([self.id], parts).get(self.id)
         if record is None:
-            raise not_found(self.id)
+            raise self._missing()
         return record
+
+    def _missing(self) -> JobNotFound:
+        if options.is_id(self.id):
+            return not_found(self.id)
+        return JobNotFound(f"There is no job {self.id}: an id has 32 hex digits. callq.admin.find() completes one.")
 
     def info(self) -> JobInfo:
         record = self._record("body", "errors")
@@ -76,20 +82,15 @@ class Handle(Unawaited):
         return described
 
     async def ainfo(self) -> JobInfo:
-        import asyncio
-
-        return await asyncio.to_thread(self.info)
+        return await off_the_loop(self.info)
 
     def result(self, timeout: Duration | None = None) -> Any:
         """Wait for the job to end, and return what it returned."""
         try:
-            patience = (
-                math.inf
-                if timeout is None
-                else max(timeout, 0)
-                if isinstance(timeout, int | float)
-                else durations.seconds(timeout)
-            )
+            if isinstance(timeout, int | float):
+                patience = max(timeout, 0)
+            else:
+                patience = math.inf if timeout is None else durations.seconds(timeout)
         except ValueError as error:
             raise InvalidJob(f"The timeout {error}.") from None
         give_up = time.monotonic() + patience
@@ -109,7 +110,7 @@ class Handle(Unawaited):
         import asyncio
 
         for pause in _pauses():
-            if (record := await asyncio.to_thread(self._record, "result", "errors")).state in ENDED:
+            if (record := await off_the_loop(lambda: self._record("result", "errors"))).state in ENDED:
                 return self._client.value_of(record)
             await asyncio.sleep(pause)
         return None
@@ -135,7 +136,7 @@ class Handle(Unawaited):
         if change == "cancel":
             self._client.link.need("cancelling")
         if not options.is_id(self.id):
-            raise not_found(self.id)
+            raise self._missing()
         plugins.load(self._client.settings)
         reply: str = self._client.link.write(lambda store, token: store.change(token, change, [self.id]))[0]
         if reply == "missing":

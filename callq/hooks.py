@@ -55,7 +55,7 @@ _running: ContextVar[str | None] = ContextVar("callq_hook", default=None)
 def check_name(name: str) -> None:
     if not isinstance(name, str):
         raise HookError(f"A hook's name must be text, not {type(name).__name__}.")
-    if name.startswith("callq/") and name not in OWN:
+    if name.startswith("callq") and name not in OWN and (name[5:6] == "/" or f"callq/{name[6:]}" in OWN):
         raise HookError(f'callq has no hook "{name}". {suggestion(name, OWN)}')
 
 

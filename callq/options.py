@@ -162,6 +162,8 @@ _warned: set[str] = set()
 def _meant(name: str) -> str | None:
     from difflib import get_close_matches
 
+    if name.endswith(("_id", "_url")):
+        return None
     return SYNONYMS.get(name) or next(iter(get_close_matches(name.lower(), KEYS, n=1, cutoff=0.8)), None)
 
 

@@ -7,10 +7,14 @@ from base64 import b64decode, b64encode
 from functools import cache
 from types import CodeType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from callq.errors import Rejected
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+# For each class that has travelled by value: whether it was defined in this process.
+_is_own: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
 class OpenFile(Exception):
@@ -33,9 +37,24 @@ def _pickler() -> Any:
             if type(value) is memoryview:
                 raise TypeError("a memoryview would come back as bytes")
             self.has_code |= isinstance(value, CodeType)
-            return super().reducer_override(value)
+            reduced = super().reducer_override(value)
+            if isinstance(value, type) and reduced is not NotImplemented:
+                _is_own.setdefault(value, True)
+            return reduced
 
+    # What a process that multiprocessing has spawned calls its __main__.
+    if script := sys.modules.get("__mp_main__"):
+        cloudpickle.register_pickle_by_value(script)
     return Pickler
+
+
+class Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name != "_class_setstate" or not module.startswith("cloudpickle"):
+            return found
+        # cloudpickle would give a class that comes home copies of its methods, which see stale copies of its globals.
+        return lambda cls, state: cls if _is_own.setdefault(cls, False) else found(cls, state)
 
 
 def dump(value: object) -> dict[str, str]:
@@ -45,9 +64,8 @@ def dump(value: object) -> dict[str, str]:
     pickler = _pickler()(buffer, protocol=5)
     try:
         pickler.dump(value)
-        # Some objects dump and then fail to load. Code is spared the trial: loading it rebinds its class's methods.
-        if not pickler.has_code:
-            pickle.loads(buffer.getbuffer())
+        # Some objects dump and then fail to load.
+        Unpickler(io.BytesIO(buffer.getvalue())).load()
     except OpenFile:
         verb = "is" if isinstance(value, io.IOBase) else "holds"
         raise ValueError(f"{verb} an open file, which cannot be stored. Pass its path instead") from None
@@ -67,4 +85,4 @@ def load(record: dict[str, str]) -> Any:
             f"It holds code pickled on Python {record['python']}, and this is Python {PYTHON}. "
             "Use the same version on both sides, or push a function that can be imported."
         )
-    return pickle.loads(b64decode(record["data"]))
+    return Unpickler(io.BytesIO(b64decode(record["data"]))).load()

@@ -189,6 +189,8 @@ def check(name: str, value: object, source: str) -> Any:
     """One setting's value, or an error that says where the wrong one came from."""
     if name not in CHECKS:
         advice = suggestion(_FLAG_NAMES.get(name, name), CHECKS)
+        if name in ("callq", "tool") and isinstance(value, Mapping):
+            advice = "Remove that heading: in this file, settings stand at the top."
         raise SettingsError(f'{source}: unknown setting "{name}". {advice}')
     try:
         return CHECKS[name](value)

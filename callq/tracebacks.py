@@ -1,6 +1,7 @@
 """From an exception to the record that is stored and shown."""
 
 import os
+import re
 import time
 from traceback import TracebackException
 
@@ -11,6 +12,12 @@ from callq.tries import Failure, Stack
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _CONTRIB = os.path.join(_PACKAGE, "contrib")
 _LONGEST_CHAIN = 10
+_PASSWORD = re.compile(r"(://[^\s/:@]*:)[^\s/]+@")
+
+
+def _kept(text: str, limit: int) -> str:
+    """An error about a connection often quotes its URL."""
+    return storable(_PASSWORD.sub(r"\1***@", text), limit)
 
 
 def _is_machinery(filename: str) -> bool:
@@ -30,14 +37,14 @@ def describe(error: BaseException) -> Failure:
     while link and cause is not None and len(stacks) < _LONGEST_CHAIN:
         link.stack[:] = [frame for frame in link.stack if not _is_machinery(frame.filename)]
         frames = [(storable(frame.filename, 500), frame.lineno or 0, frame.name) for frame in link.stack[-30:]]
-        stacks.append(Stack(type(cause).__name__, storable(str(link), 2000), frames, is_cause))
+        stacks.append(Stack(type(cause).__name__, _kept(str(link), 2000), frames, is_cause))
         is_cause = link.__cause__ is not None
         if is_cause:
             link, cause = link.__cause__, cause.__cause__
         else:
             link, cause = None if link.__suppress_context__ else link.__context__, cause.__context__
     summary = f"{stacks[0].type}: {stacks[0].message}".removesuffix(": ")
-    text = storable("".join(trace.format()).rstrip(), 32_000)
+    text = _kept("".join(trace.format()).rstrip(), 32_000)
     if isinstance(error, BaseExceptionGroup) or hasattr(error, "__notes__"):
         # Only the text has all of it.
         stacks = []

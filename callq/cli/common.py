@@ -44,6 +44,10 @@ class Main(click.Group):
         return super().parse_args(context, args)
 
     def main(self, *args: Any, **options: Any) -> Any:
+        for name in "stdin", "stdout", "stderr":
+            # A daemon may start with these closed. In this order, each gets its own number back.
+            if getattr(sys, name) is None:
+                setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
         for stream in sys.stdout, sys.stderr:
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")

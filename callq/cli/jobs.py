@@ -9,6 +9,7 @@ from msgspec import structs
 
 from callq import admin, codec, samples
 from callq.admin import Changed, Filter
+from callq.callables import matches
 from callq.cli import tables
 from callq.cli.common import (
     FAILED,
@@ -184,6 +185,8 @@ def test(queue: str | None) -> None:
     handles = client.push_many(samples.JOBS, queue=queue)
     for handle, job in zip(handles, samples.JOBS, strict=True):
         click.echo(f"pushed {handle.id[:SHORT_ID]} {job['callback']}")
+    if (allow := client.settings.allow) is not None and not any(matches("callq.samples.add", each) for each in allow):
+        complain('Workers will refuse these, unless "callq.samples.*" is added to the "allow" setting.', "Warning")
     click.echo("To run them: callq process")
 
 

@@ -26,10 +26,10 @@ def plugins(context: click.Context, as_json: bool) -> None:
     else:
         states = ["broken" if each.error else "active" if each.active else "available" for each in found]
         rows = [
-            (each.name, state, each.source, ", ".join(each.hooks), each.description)
+            (each.name, state, each.source, each.description, ", ".join(each.hooks))
             for each, state in zip(found, states, strict=True)
         ]
-        click.echo(tables.table(["PLUGIN", "STATE", "FROM", "HOOKS", ""], rows))
+        click.echo(tables.table(["PLUGIN", "STATE", "FROM", "PURPOSE", "HOOKS"], rows))
     for each in found:
         if each.error:
             complain(each.error)

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from email import policy
 from email.errors import InvalidHeaderDefect
 from email.message import Message
-from email.utils import formatdate, make_msgid, parseaddr
+from email.utils import formatdate, make_msgid
 from typing import Any, Unpack
 
 import callq
@@ -34,7 +34,7 @@ def send(
         recipients = [value for name in ("To", "Cc", "Bcc") for value in message.get_all(resent + name, [])]
     fields = [recipients] if isinstance(recipients, str) else recipients
     addresses = list(dict.fromkeys(address for field in fields for address in _addresses(field)))
-    origin = parseaddr(sender or str(message[f"{resent}Sender"] or message[f"{resent}From"] or ""))[1]
+    origin = next(iter(_addresses(sender or message[f"{resent}Sender"] or message[f"{resent}From"] or "")), "")
     if not origin or not addresses:
         missing = "To, Cc or Bcc" if origin else "From"
         raise callq.InvalidJob(f"Cannot queue mail with no {resent}{missing} address. Set that header.")
@@ -55,7 +55,9 @@ def _addresses(field: object) -> list[str]:
     # The parser reads up to a mistake, and would drop whoever comes after it.
     header: Any = field if hasattr(field, "addresses") else policy.default.header_factory("To", str(field))
     if any(isinstance(defect, InvalidHeaderDefect) for defect in header.defects):
-        raise callq.InvalidJob(f'Cannot read every address in "{field}". Separate them with commas.')
+        raise callq.InvalidJob(
+            f'Cannot read every address in "{field}". Separate them with commas, and quote a name that has punctuation.'
+        )
     return [address.addr_spec for address in header.addresses]
 
 

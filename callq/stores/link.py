@@ -1,9 +1,11 @@
 """Calls to a store from any thread or process, with one deadline above all resends."""
 
+import math
 import os
 import time
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -16,6 +18,8 @@ T = TypeVar("T")
 
 # No attempt starts later than this. With one wait to connect and one to read, a call ends within 10 seconds.
 LAST_ATTEMPT = 3.5
+# When a call was asked for, if it then had to wait for a thread.
+_asked_at: ContextVar[float] = ContextVar("callq_asked_at", default=math.inf)
 
 
 class Sender:
@@ -38,6 +42,7 @@ class Link:
         self.observer: Callable[[NewJob], None] | None = None
         self._pid = os.getpid()
         self._idle: list[Sender] = []
+        self._gave_up_at, self._outage = 0.0, ""
         weakref.finalize(self, _close, self._idle, self._pid)
 
     @cached_property
@@ -55,6 +60,9 @@ class Link:
 
     def write(self, call: Callable[[Any, str], T]) -> T:
         """Run `call(store, token)`, and again with the same token for as long as the store is briefly away."""
+        if self._outage and _asked_at.get() < self._gave_up_at:
+            # Its time went while the calls before it tried.
+            raise StoreUnavailable(self._outage)
         if self._pid != os.getpid():
             # The parent goes on using these connections.
             self._pid = os.getpid()
@@ -65,7 +73,9 @@ class Link:
             sender = Sender(self.open())
         try:
             result = _persist(call, sender.store, sender.token(), self.address.kind.is_store)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, StoreUnavailable):
+                self._gave_up_at, self._outage = time.monotonic(), str(error)
             # A reply may still be on its way, and the next call must not take it for its own.
             sender.store.close()
             raise
@@ -74,6 +84,17 @@ class Link:
 
     def close(self) -> None:
         _close(self._idle, self._pid)
+
+
+async def off_the_loop(work: Callable[[], T]) -> T:
+    """Run store calls on a thread. The wait for that thread counts toward their deadline."""
+    import asyncio
+
+    token = _asked_at.set(time.monotonic())
+    try:
+        return await asyncio.to_thread(work)
+    finally:
+        _asked_at.reset(token)
 
 
 def _persist(call: Callable[[Any, str], T], store: Broker, token: str, may_resend: bool) -> T:

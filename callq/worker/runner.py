@@ -159,6 +159,7 @@ def _restorer() -> Callable[[], None]:
 
     def restore() -> None:
         os.fchdir(folder)
+        signal.alarm(0)
         if streams[0].closed or streams[1].closed:
             streams[:] = (open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False) for fd in (1, 2))  # noqa: SIM115
         sys.stdout, sys.stderr = streams

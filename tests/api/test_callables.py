@@ -192,3 +192,53 @@ def test_only_a_runner_unpickles(project, sqlite):
     worker = project.worker("--debug", command="run")
     assert "<pickled trap.Trap>" in worker.finish()
     assert [mark.pid == worker.pid for mark in project.marks()] == [False]
+
+
+def test_a_scripts_own_class_is_unchanged_by_its_trip_and_must_be_able_to_come_back(project):
+    script = """
+        import callq, pytest
+        RATE = 1
+        class Order:
+            def total(self): return 2 * RATE
+        class Odd(Exception):
+            def __init__(self, status, reason): super().__init__(status)
+        back = callq.push(lambda order: order, args=[Order()]).result()
+        RATE = 100
+        assert (type(back), Order().total()) == (Order, 200)
+        with pytest.raises(callq.InvalidJob, match="cannot be stored"):
+            callq.push(print, args=[Odd(1, 2)])
+    """
+    project.python(script, env={"CALLQ_URL": "sync://"})
+
+
+def test_a_runner_sees_each_pushs_own_copy_of_a_scripts_class(project, sqlite):
+    project.python("""
+        import callq, jobs
+        class Order:
+            def handle(self):
+                jobs.mark(RATE)
+                return self
+        for RATE in 1, 2:
+            callq.push(Order())
+    """)
+    project.drain()
+    assert project.names() == [1, 2]
+
+
+def test_a_scripts_function_runs_when_pushed_from_a_spawned_process(project, sqlite):
+    project.python("""
+        import callq, jobs, multiprocessing
+        def job(): jobs.mark("ran")
+        def child(): callq.push(job)
+        if __name__ == "__main__":
+            multiprocessing.get_context("spawn").Process(target=child).start()
+    """)
+    project.write("script.py").unlink()
+    project.drain()
+    assert project.names() == ["ran"]
+
+
+def test_a_class_method_written_in_c_needs_no_instance(callq_queue):
+    handle = callq.push("datetime.date.fromisoformat", args=["2024-02-29"])
+    callq_queue.drain()
+    assert handle.result().day == 29

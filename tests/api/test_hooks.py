@@ -1,5 +1,7 @@
 """The registry follows WordPress."""
 
+from functools import lru_cache, wraps
+
 import pytest
 
 import callq
@@ -39,6 +41,24 @@ def test_a_callback_gets_as_many_arguments_as_it_takes():
     callq.add_filter("hook", "jobs.echo")
     callq.do_action("hook", 1, 2, 3)
     assert calls == [(), (1, 2), (1, 2, 3), (1,)]
+
+
+def test_wrappers_and_built_in_types_get_as_many_arguments_as_they_take():
+    def add(left, right):
+        return left + right
+
+    injecting, passing = wraps(add)(lambda left: add(left, 100)), wraps(add)(lambda *args: add(*args))
+    for callback in int, injecting, passing, lru_cache(add), str:
+        callq.add_filter("price", callback)
+    assert callq.apply_filters("price", "1", 10, "more") == "121"
+
+
+def test_an_action_that_would_do_nothing_or_ignore_its_keys_is_refused():
+    with pytest.raises(callq.HookError, match="generator"):
+        callq.add_action("login", lambda: (yield))
+    for background in "mail", {"args": [1]}:
+        with pytest.raises(callq.HookError, match="must be True, or job keys"):
+            callq.add_action("login", "a.b", background=background)
 
 
 def test_a_change_in_mid_run_takes_effect_only_at_later_priorities():
@@ -83,8 +103,9 @@ def test_an_error_in_a_callback_reaches_the_caller():
     "use", [callq.action, callq.do_action, callq.has_action, lambda name: callq.add_filter(name, id)]
 )
 def test_a_misspelt_callq_hook_suggests_the_right_one(use):
-    with pytest.raises(callq.HookError, match='Did you mean "callq/before_job"'):
-        use("callq/befor_job")
+    for name in "callq/befor_job", "callq.before_job":
+        with pytest.raises(callq.HookError, match='Did you mean "callq/before_job"'):
+            use(name)
 
 
 def test_a_background_action_pushes_a_job_in_place_of_the_call(project, callq_queue):

@@ -237,6 +237,21 @@ def test_a_runners_action_can_run_in_the_background_without_looping_or_leaking(p
         callq.push(lambda: client.push("a.b"))
 
 
+def test_a_background_action_hears_of_a_failure_whose_error_cannot_be_stored(project, sqlite):
+    project.plugin(
+        """
+        class Odd(Exception):
+            def __init__(self, status, reason): super().__init__(status)
+        def fetch(): raise Odd(503, "busy")
+        @callq.action("callq/job_failed", background=True)
+        def alert(error): jobs.mark([str(error), "in fetch" in error.traceback])
+        """
+    )
+    callq.push("plugins.mine.fetch", max_tries=1)
+    project.drain()
+    assert project.names() == [["Odd: 503", True]]
+
+
 def test_an_async_callback_that_nothing_would_await_is_an_error(sqlite):
     @callq.action("callq/before_push")
     async def guard():

@@ -85,9 +85,9 @@ def test_a_misspelt_keyword_is_an_error_and_a_near_miss_in_the_dict_warns_once(s
     with pytest.raises(callq.InvalidJob, match='Did you mean "delay"'):
         callq.push("a.b", countdown=5)
     with pytest.warns(UserWarning, match='Did you mean "kwargs"') as warned:
-        handles = [callq.push({"callback": "a.b", "kwarg": 1, "initiated_by": "me"}) for _ in range(2)]
+        handles = [callq.push({"callback": "a.b", "kwarg": 1, "callback_url": "me"}) for _ in range(2)]
     assert [warning.filename for warning in warned] == [__file__]
-    assert handles[1].info().meta == {"kwarg": 1, "initiated_by": "me"}
+    assert handles[1].info().meta == {"kwarg": 1, "callback_url": "me"}
 
 
 def test_keywords_set_the_same_keys_and_leave_the_dict_alone(sqlite):

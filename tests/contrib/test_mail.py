@@ -109,3 +109,6 @@ def test_the_envelope_is_what_the_sender_meant(callq_queue):
     assert b"Bcc" not in callq_queue.jobs[1].args[0]
     with pytest.raises(callq.InvalidJob, match="commas"):
         mail.send(letter(), recipients="a@example.com; b@example.com")
+    for sender in "Shop, Inc. <s@example.com>", "shop@example.com <s@example.com>":
+        with pytest.raises(callq.InvalidJob, match="quote a name"):
+            mail.send(letter(), sender=sender)

@@ -5,6 +5,7 @@ import http
 import json
 import math
 import pathlib
+import re
 import threading
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
@@ -56,6 +57,8 @@ def test_values_come_back_equal_and_of_the_same_type_with_no_pickle(value):
         *(math.nan, -math.inf, -0.0, 1.0, Decimal("1.10"), Decimal("NaN"), bytearray(b"\xff"), "\udcff"),
         *(pathlib.Path("a/b"), pathlib.PureWindowsPath("c:/x"), http.HTTPStatus.OK, UUID(int=1), date.min, time.max),
         datetime(2024, 10, 27, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin")),
+        datetime(2024, 1, 1, tzinfo=timezone(timedelta(hours=1), "W. Europe (Standard) fold")),
+        *(re.IGNORECASE | re.MULTILINE, re.RegexFlag(0)),
         {1: "a", None: "b", (1, 2): "c", "1": "d"},
     ],
     ids=ascii,

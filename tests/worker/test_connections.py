@@ -1,6 +1,8 @@
 """The store goes away, stalls, fills up or says no."""
 
+import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -121,6 +123,19 @@ def test_a_server_that_is_down_gives_one_clear_line_within_seconds(project):
         assert (command.wait(30), command.output.count("\n"), MARKER in command.output) == (1, 1, False)
 
 
+def test_async_pushes_that_wait_for_a_thread_do_not_each_wait_out_the_outage():
+    async def push_all(client):
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        return await asyncio.gather(*(client.apush("a.b") for _ in range(5)), return_exceptions=True)
+
+    pushing, tried = [], set()
+    callq.add_action("callq/before_push", lambda job: pushing.append(job.id))
+    callq.add_filter("callq/connection", lambda client: tried.add(pushing[-1]) or client)
+    errors = asyncio.run(push_all(callq.Client(f"redis://127.0.0.1:{free_port()}/0")))
+    assert [(type(error), error.maybe_stored) for error in errors] == [(callq.StoreUnavailable, False)] * 5
+    assert len(tried) == 1
+
+
 def test_the_password_needs_no_escaping_and_is_shown_nowhere(project, use_store, monkeypatch):
     password = f"{MARKER}/#@ %41"
     with Redis("--requirepass", password) as server:
@@ -130,6 +145,7 @@ def test_the_password_needs_no_escaping_and_is_shown_nowhere(project, use_store,
         monkeypatch.setenv("CALLQ_PASSWORD", password)
         client = callq.Client()
         handle = client.push("jobs.noop", args=[MARKER], meta={"token": MARKER})
+        client.push("jobs.boom", args=[f"Cannot use postgresql://shop:{MARKER}@db/shop"], max_tries=1)
         shown = [raised.value, client, client.settings, handle, handle.info()]
         commands = ["peek"], ["run"], ["run", "--log-format", "json"], ["status"], ["jobs"], ["doctor", "--json"]
         shown += [project.callq(*command) for command in commands]

@@ -53,7 +53,7 @@ def test_a_job_that_disturbs_its_process_does_not_break_the_next(project, sqlite
     project.write(
         "rude.py",
         """
-        import io, multiprocessing, os, sys, time
+        import asyncio, io, multiprocessing, os, signal, sys, time
         def wander(): os.chdir("/")
         def close(): sys.stdout.close()
         def swap(): sys.stdout = io.StringIO()
@@ -64,10 +64,21 @@ def test_a_job_that_disturbs_its_process_does_not_break_the_next(project, sqlite
             with multiprocessing.get_context("fork").Pool(2) as pool:
                 pool.apply_async(time.sleep, [600])
                 return pool.map(abs, [-1])
+        def arm(): signal.alarm(600)
+        def disarmed(): assert signal.alarm(0) == 0
+        async def exit_later():
+            global go, left
+            go = asyncio.Event()
+            async def leave(): sys.exit(await go.wait())
+            left = asyncio.create_task(leave())
+        async def bystander():
+            go.set()
+            await asyncio.wait([left])
         def check(): print("still here", os.path.exists("rude.py"))
         """,
     )
-    names = ["wander", "close", "swap", "fork", "read", "scribble", "pool", "check"]
+    names = ["wander", "close", "swap", "fork", "read", "scribble", "pool", "arm", "disarmed"]
+    names += ["exit_later", "bystander", "check"]
     handles = callq.push_many(f"rude.{name}" for name in names)
     assert project.drain().count("still here True\n") == 1
     assert [handle.info().state for handle in handles] == ["done"] * len(names)

@@ -153,3 +153,9 @@ def test_grace_ends_a_worker_whose_own_threads_cannot_be_killed(project, sqlite)
     project.wait_for_mark("a")
     worker.stop()
     assert handle.info().state == "ready"
+
+
+def test_a_worker_that_starts_with_its_streams_closed_does_its_jobs(project, sqlite):
+    handle = callq.push(print, args=["unheard"])
+    project.start("sh", "-c", '"$0" -m callq run <&- >&- 2>&-', sys.executable).finish()
+    assert handle.info().state == "done"
