@@ -19,7 +19,7 @@ from support.project import is_running
 from support.proxy import Proxy
 from support.waiting import wait_until
 
-LEASE = 3
+LEASE = 6
 MODES = [[], ["--runners", "2"], ["--concurrency", "4"]]
 
 

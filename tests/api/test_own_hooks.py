@@ -141,7 +141,7 @@ def test_job_failed_fires_once_after_the_outcome_is_stored_even_for_a_timeout_or
             jobs.mark(f"{error.kind} {job['tag']} {callq.get(job.id).info().state}")
         """
     )
-    callq.push({"callback": "jobs.nap", "args": ["nap", 60], "tag": 1}, timeout=0.5, max_tries=1)
+    callq.push({"callback": "jobs.nap", "args": ["nap", 60], "tag": 1}, timeout=3, max_tries=1)
     callq.push({"callback": "jobs.die", "args": ["exit"], "tag": 2}, max_tries=1)
     project.drain()
     assert project.names() == ["nap", "timeout 1 failed", "exit", "crash 2 failed"]

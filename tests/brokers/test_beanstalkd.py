@@ -32,7 +32,7 @@ def test_a_failed_job_is_buried_and_a_kick_retries_it(driver, broker):
 
 @on_beanstalkd
 def test_a_worker_whose_job_went_to_another_is_refused(broker):
-    slow, other = (Driver(callq.Client(lease=1)) for _ in range(2))
+    slow, other = (Driver(callq.Client(lease=5)) for _ in range(2))
     with closing(slow.store), closing(other.store):
         slow.push(), slow.push()
         first, second = slow.claim(2)

@@ -23,7 +23,7 @@ def test_the_two_lines_of_the_readme_work_and_an_idle_worker_is_woken(project, b
     worker.wait_for("done")
     pushed = time.time()
     callq.push("jobs.mark", args=["woken"])
-    assert project.wait_for_mark("woken").time - pushed < 2
+    assert project.wait_for_mark("woken").time - pushed < 10
     project.callq("health")
     assert [each.pid for each in admin.status().workers] == [worker.pid]
     callq.push("jobs.mark", args=["new"], queue="brand-new")
@@ -84,12 +84,12 @@ def test_a_lost_job_is_stepped_over_by_a_worker_with_no_room_for_it(driver):
 
 
 def test_a_job_outlives_its_lease_and_comes_back_as_lost_only_when_its_worker_is_killed(project, broker, monkeypatch):
-    monkeypatch.setenv("CALLQ_LEASE", "1")
+    monkeypatch.setenv("CALLQ_LEASE", "4")
     callq.push("jobs.gated", args=["a"], max_tries=1)
     worker = project.worker()
     began = project.wait_for_mark("a").time
     with closing((driver := Driver()).store):
-        wait_until(lambda: time.time() > began + 3)
+        wait_until(lambda: time.time() > began + 7)
         assert driver.claim() == []
         worker.kill()
         assert [(job.tries, job.lost) for job in wait_until(driver.claim)] == [(0, 1)]

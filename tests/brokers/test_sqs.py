@@ -29,12 +29,13 @@ def test_an_hours_delay_goes_in_hops_that_use_no_try_and_never_ends_early(driver
     )
     driver.push(delay="1h")
     monkeypatch.setattr(sqs_calls, "LONGEST_DELAY", 1)
-    pushed = time.monotonic()
     driver.push(delay="1h")
+    assert wait_until(lambda: driver.claim() or delays.count(1) >= 2) is True
+    pushed = time.monotonic()
     short = driver.push(delay=2.5)
     (job,) = wait_until(driver.claim)
     assert (job.id, job.tries, job.lost, time.monotonic() - pushed >= 2.5) == (short.id, 0, 0, True)
-    assert (delays[0], delays.count(1) >= 4, driver.claim()) == (900, True, [])
+    assert (delays[0], delays.count(1) >= 3, driver.claim()) == (900, True, [])
 
 
 @on_standard

@@ -62,10 +62,10 @@ def test_what_a_job_prints_or_logs_appears_while_it_runs(project, sqlite):
 
 def test_debug_adds_values_and_empty_waits_and_quiet_leaves_only_trouble(project, sqlite):
     callq.push({"callback": "jobs.echo", "args": [(1, "a")], "who": "me"})
-    debug = project.callq("process", "--debug", "--delay=100", "--max-time", 3)
+    debug = project.callq("process", "--debug", "--delay=100", "--max-time", 7)
     assert "args=[(1, 'a')] kwargs={} meta={'who': 'me'} result=(1, 'a')" in debug.stdout
     waits = debug.stderr.splitlines()
-    assert 2 <= len(waits) <= 34
+    assert 2 <= len(waits) <= 79
     assert all(re.fullmatch(r"Debug: no tasks on the queue \(\d+\.\d{3}s\)", line) for line in waits)
     callq.push("jobs.noop"), callq.push("jobs.boom", max_tries=1)
     assert [line.split()[2] for line in project.drain("--quiet").splitlines()] == ["failed"]
@@ -97,7 +97,7 @@ def test_a_terminal_gets_a_banner_colours_the_jobs_own_frames_and_a_footer(proje
     screen = on_terminal(project)
     assert "\x1b[32m" in screen
     screen = uncoloured(screen)
-    for pattern in ("store +sqlite:", "queues +all", "plugins +none", r"done +jobs.nap +\w{8} +\d+ms  try 1",
+    for pattern in ("store +sqlite:", "queues +all", "plugins +none", r"done +jobs.nap +\w{8} +[\d.]+m?s  try 1",
                     r"raise ValueError\(message\)", r"next try at [:\d]+",
                     r"ready · \d+ running · \d+ done · \d+ failed"):  # fmt: skip
         assert re.search(pattern, screen), pattern

@@ -47,6 +47,8 @@ def test_the_two_lines_work_with_only_the_url_changed_and_so_does_a_fork(project
 def run_through(project, trouble):
     """5,000 jobs on three workers, one of which is killed, with `trouble` in mid-run."""
     workers = [project.worker("--lease", 3, "--quiet") for _ in range(3)]
+    # One that finds no store at its start gives up.
+    wait_until(lambda: len(admin.status().workers) == 3)
     project.wait_for_mark(500)
     workers[0].kill()
     trouble()
@@ -69,7 +71,7 @@ def test_no_job_is_lost_when_a_worker_is_killed_and_the_server_restarts(project,
 
 @pytest.mark.parametrize("form", [redis_forms.Sentinels, redis_forms.Cluster])
 def test_no_job_is_lost_when_a_worker_is_killed_and_redis_fails_over(project, use_store, form):
-    with form() as group:
+    with form(patience=2000) as group:
         use_store(group.url)
         is_cluster = form is redis_forms.Cluster
         primary, replica = (

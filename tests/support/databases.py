@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+from contextlib import suppress
 
 import psycopg
 import pymysql
@@ -57,7 +58,7 @@ class Postgres(Database):
         self.process.wait(60)
 
     def cut_connections(self):
-        self.call("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'callq'")
+        self.call("SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity WHERE application_name = 'callq'")
 
 
 class Mariadb(Database):
@@ -85,4 +86,6 @@ class Mariadb(Database):
         with self.connect() as connection, connection.cursor() as cursor:
             cursor.execute("SELECT id FROM information_schema.processlist WHERE user = 'app' AND id != CONNECTION_ID()")
             for (number,) in cursor.fetchall():
-                cursor.execute(f"KILL {number}")
+                # It may have closed since.
+                with suppress(pymysql.OperationalError):
+                    cursor.execute(f"KILL {number}")

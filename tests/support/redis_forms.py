@@ -46,11 +46,11 @@ class Unix(Redis):
 
 
 class Sentinel(Redis):
-    def __init__(self, primary):
+    def __init__(self, primary, patience):
         super().__init__()
         with open(os.path.join(self.folder, "sentinel.conf"), "w") as file:
             print(f"port {self.port}\nbind 127.0.0.1\nsentinel monitor main 127.0.0.1 {primary.port} 1", file=file)
-            print("sentinel down-after-milliseconds main 1000\nsentinel failover-timeout main 3000", file=file)
+            print(f"sentinel down-after-milliseconds main {patience}\nsentinel failover-timeout main 3000", file=file)
 
     def command(self):
         return [self.binary, "sentinel.conf", "--sentinel"]
@@ -60,20 +60,28 @@ def replicate(replica):
     wait_until(lambda: replica.call("INFO").get("master_link_status") == "up", 60)
 
 
-class Sentinels(ExitStack):
+class Group(ExitStack):
+    """It fails over once a node has been silent for `patience` ms, which a busy machine must not bring about."""
+
+    def __init__(self, patience=60_000):
+        super().__init__()
+        self.patience = patience
+
+
+class Sentinels(Group):
     """A primary, its replica, and a sentinel. The URL names a dead sentinel first."""
 
     def __enter__(self):
         self.primary = self.enter_context(Redis("--repl-diskless-sync-delay", 0))
         self.replica = self.enter_context(Redis("--replicaof", "127.0.0.1", self.primary.port))
         replicate(self.replica)
-        sentinel = self.enter_context(Sentinel(self.primary))
+        sentinel = self.enter_context(Sentinel(self.primary, self.patience))
         wait_until(lambda: sentinel.call("SENTINEL", "REPLICAS", "main"))
         self.url = f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}/main/3"
         return self
 
 
-class Cluster(ExitStack):
+class Cluster(Group):
     """Three primaries."""
 
     def __enter__(self):
@@ -86,7 +94,7 @@ class Cluster(ExitStack):
 
     def join(self):
         bus = free_port()
-        options = "--cluster-enabled", "yes", "--cluster-port", bus, "--cluster-node-timeout", 2000
+        options = "--cluster-enabled", "yes", "--cluster-port", bus, "--cluster-node-timeout", self.patience
         node = self.enter_context(Redis(*options, "--repl-diskless-sync-delay", 0))
         for other in self.nodes:
             other.call("CLUSTER", "MEET", "127.0.0.1", node.port, bus)

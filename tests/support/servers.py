@@ -6,6 +6,8 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -28,9 +30,14 @@ def program(*names):
     return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
 
 
+# Below the ports that the system hands out, and apart for each process: a port lies unbound while its server starts.
+_ports = count(os.getpid() * 997)
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := 12_000 + next(_ports) % 20_000)):
+            return port
 
 
 class Server:

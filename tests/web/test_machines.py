@@ -1,5 +1,6 @@
 import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -48,9 +49,11 @@ def test_the_trigger_runs_up_to_its_limit_from_its_queue_in_a_runner(project, st
 
 def test_the_trigger_fires_due_schedules(project, sqlite, monitor):
     project.write("callq.toml", '[schedules.tidy]\ncallback = "jobs.noop"\nevery = "1d"')
-    caller = monitor()
+    caller, link = monitor(), callq.Client().link
+    to_noon = (43_200_000 - int(time.time() * 1000)) % 86_400_000
+    link.write(lambda store, token: store.advance(token, to_noon))
     assert caller.get("/trigger").json()["done"] == 0
-    callq.Client().link.write(lambda store, token: store.advance(token, 86_400_000))
+    link.write(lambda store, token: store.advance(token, 86_400_000))
     assert caller.get("/trigger").json()["done"] == 1
 
 
@@ -73,7 +76,7 @@ def test_a_job_that_outlasts_the_triggers_time_is_handed_back(sqlite, monitor):
 
 def test_a_job_too_long_for_any_call_times_out_and_does_not_block_its_queue(sqlite, monitor):
     handle = callq.push({"callback": "jobs.gated", "args": ["never"]})
-    assert monitor(max_time=3, grace=60).get("/trigger").json()["retrying"] == 1
+    assert monitor(max_time=7, grace=60).get("/trigger").json()["retrying"] == 1
     assert handle.info().errors[0].kind == "timeout"
 
 

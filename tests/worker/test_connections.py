@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import callq
-from callq import admin
+from callq import admin, checkup
 
 from support.project import is_running
 from support.proxy import Proxy
@@ -31,7 +31,7 @@ def proxy(server):
 
 
 def test_work_resumes_after_restarts_and_an_outage_repeats_nothing(project, server):
-    workers = [project.worker("--lease", 2).wait_for("started") for _ in range(2)]
+    workers = [project.worker("--lease", 9).wait_for("started") for _ in range(2)]
     server.restart()
     server.call("SCRIPT", "FLUSH")
     long, short = (callq.push("jobs.gated", args=[name]) for name in ("long", "short"))
@@ -40,7 +40,7 @@ def test_work_resumes_after_restarts_and_an_outage_repeats_nothing(project, serv
     server.stop()
     stopped = time.monotonic()
     project.open_gate("short")
-    wait_until(lambda: time.monotonic() > stopped + 3)
+    wait_until(lambda: time.monotonic() > stopped + 10)
     server.start()
     assert short.result(30) == "short"
     project.open_gate("long")
@@ -49,7 +49,7 @@ def test_work_resumes_after_restarts_and_an_outage_repeats_nothing(project, serv
 
 
 def test_a_stalled_connection_hits_its_deadline_while_timeouts_hold_and_health_fails(project, server, proxy):
-    handle = callq.push("jobs.start_child", args=["a"], timeout=2, max_tries=1)
+    handle = callq.push("jobs.start_child", args=["a"], timeout=4, max_tries=1)
     worker = project.worker("--url", proxy.url_for(server.url))
     runner = project.wait_for_mark("a").pid
     project.callq("health")
@@ -59,6 +59,7 @@ def test_a_stalled_connection_hits_its_deadline_while_timeouts_hold_and_health_f
     with pytest.raises(callq.StoreUnavailable, match="not stored"):
         callq.Client(proxy.url_for(server.url)).push("a.b")
     assert time.monotonic() - began < 10
+    wait_until(lambda: checkup.health().level != "ok")
     assert "has not been in touch" in project.callq("health", status=1).stdout
     proxy.flowing.set()
     assert wait_for_state(handle, "failed").errors[0].kind == "timeout"

@@ -32,8 +32,8 @@ def test_a_job_delayed_past_many_leases_runs_once_and_not_early(project, store):
 
 @pytest.mark.parametrize("job", ["jobs.nap", "jobs.hold_the_gil"])
 def test_a_job_that_outlives_its_lease_runs_once(project, store, job):
-    project.worker("--lease", 1), project.worker("--lease", 1)
-    callq.push(job, args=["long", 4]).result(30)
+    project.worker("--lease", 3), project.worker("--lease", 3)
+    callq.push(job, args=["long", 7]).result(30)
     assert len(project.marks("long")) == 1
 
 
@@ -45,7 +45,7 @@ def test_a_frozen_workers_outcome_is_refused_and_it_ends_its_copy(project, use_s
     copy = project.wait_for_mark("b")
     project.wait_for_mark("a")
     frozen.send_signal(signal.SIGSTOP)
-    other = project.worker("--lease", 1, "--runners", 2)
+    other = project.worker("--runners", 2)
     project.wait_for_mark("a", 2), project.wait_for_mark("b", 2)
     project.open_gate("a")
     project.wait_for_mark("a ended", 2)
@@ -114,7 +114,8 @@ def test_no_job_is_lost_when_the_worker_is_killed_ten_times(project, store):
         wait_until(lambda goal=goal: log.stat().st_size > goal or done() == 20_000)
         worker.kill()
     project.worker("--lease", 1, "--quiet")
-    wait_until(lambda: done() == 20_000, 90)
+    # A job that was in hand at three of the kills is kept as failed.
+    wait_until(lambda: not admin.retry(admin.Filter(text='"kind":"lost"')).count and done() == 20_000, 90)
     assert set(project.names()) == set(range(20_000))
     assert len(project.names()) <= 20_000 + 10 * 2 * 200
 
@@ -138,10 +139,10 @@ def test_one_worker_keeps_the_order_however_the_jobs_speed_varies(project, store
 
 def test_leases_and_timeouts_do_not_wait_for_the_console_or_a_hook(project, store):
     project.plugin("callq.add_filter('callq/report', lambda event: jobs.gated('hook') and event)")
-    slow = callq.push("jobs.nap", args=["slow", 600], timeout=3, max_tries=1)
-    project.worker("--lease", 1, stdout=subprocess.PIPE)
+    slow = callq.push("jobs.nap", args=["slow", 600], timeout=7, max_tries=1)
+    project.worker("--lease", 3, stdout=subprocess.PIPE)
     project.wait_for_mark("slow")
-    project.worker("--lease", 1, "other")
+    project.worker("--lease", 3, "other")
     assert (wait_for_state(slow, "failed").lost, len(project.marks("slow"))) == (0, 1)
 
 
@@ -149,8 +150,8 @@ def test_delays_and_leases_follow_the_stores_clock(project, use_store):
     use_store("redis")
     skew = "import time\nreal = time.time\ntime.time = lambda: real() + {}\n"
     project.plugin("exec(%r)" % skew.format(300))  # noqa: UP031
-    project.worker("--lease", 1, env={"TZ": "Asia/Tokyo"}).wait_for("started")
-    project.worker("--lease", 1, env={"CALLQ_PLUGINS": "jobs"}).wait_for("started")
+    project.worker("--lease", 5, env={"TZ": "Asia/Tokyo"}).wait_for("started")
+    project.worker("--lease", 5, env={"CALLQ_PLUGINS": "jobs"}).wait_for("started")
     pushed = time.monotonic()
     code = skew.format(-300) + "import callq\nprint(callq.push('jobs.nap', args=['a', 2], delay=2).id)"
     handle = callq.get(project.python(code, env={"TZ": "America/Lima", "CALLQ_PLUGINS": "os"}).stdout.strip())

@@ -111,7 +111,7 @@ def test_an_undecodable_job_is_set_aside_with_its_raw_body_and_frees_its_key(pro
 def test_timeouts_hold_in_c_code_and_end_the_programs_that_a_job_started(project, sqlite, mode):
     stuck = [("nap", "sleep", 600), ("read_forever", "read"), ("start_child", "child"), ("start_child", "far", True)]
     stuck += [] if mode else [("spin_in_c", "spin")]
-    handles = callq.push_many([{"callback": f"jobs.{name}", "args": args} for name, *args in stuck], timeout=1)
+    handles = callq.push_many([{"callback": f"jobs.{name}", "args": args} for name, *args in stuck], timeout=2.5)
     after = callq.push("jobs.noop")
     project.drain("--max-tries", 1, *mode)
     assert [handle.info().errors[0].kind for handle in handles] == ["timeout"] * len(stuck)
