@@ -61,6 +61,9 @@ def health(name: str | None = None, *, client: Client | None = None) -> Finding:
     if idle := [each for each in here if each.unstaffed > LONGEST_SILENCE]:
         message = f"The worker {idle[0].name} has had no runner ready for {durations.show(idle[0].unstaffed)}."
         return Finding("health", "problem", message)
+    if stuck := [each for each in here if each.clogged > LONGEST_SILENCE]:
+        message = f"The worker {stuck[0].name} takes no jobs, as nothing reads its output or a report hook is stuck."
+        return Finding("health", "problem", message)
     return Finding("health", "ok", f"In touch with the store: {', '.join(each.name for each in here)}.")
 
 
@@ -102,9 +105,11 @@ def _store(client: Client) -> list[Finding]:
         return [Finding("store", "problem", str(error))]
     findings = [Finding("store", "ok", f"{client.link.address} answers.")]
     findings += [Finding(topic, "problem" if topic == "eviction" else "warning", risk) for topic, risk in risks.items()]
+    if status.paused:
+        findings.append(Finding("queues", "warning", "Every queue is paused. To go on: callq resume"))
     for queue in status.queues:
         waiting = queue.ready + queue.scheduled + queue.blocked
-        if queue.paused:
+        if queue.paused and not status.paused:
             findings.append(Finding("queues", "warning", f'"{queue.name}" is paused. To go on: callq resume'))
         if waiting and not any(not worker.queues or queue.name in worker.queues for worker in status.workers):
             message = f'No worker serves "{queue.name}", where {waiting:,} wait. Start one: callq process'

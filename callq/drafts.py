@@ -180,7 +180,7 @@ def _filled(key: str, values: Mapping[str, Any]) -> str:
             raise ValueError(f'throttle key "{key}" names {match[1]}, which is neither in kwargs nor in the metadata')
         return str(values[match[1]])
 
-    return re.sub(r"\{(\w+)\}", value, key)
+    return re.sub(r"\{([^{}]*)\}", value, key)
 
 
 def _digest(key: str) -> str:

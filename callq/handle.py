@@ -32,7 +32,7 @@ def refusal(change: Change, job_id: str, reply: str) -> str:
     if reply == "needed":
         return f"Job {job_id} was kept, as other jobs depend on it. Deleting it by id would cancel them."
     if reply == "parent":
-        return f"Job {job_id} depends on a job that is cancelled or gone. Retry that one first."
+        return f"Job {job_id} depends on a job that is cancelled or gone. If that one is cancelled, retry it first."
     if reply.startswith("twin:"):
         return f"Job {job_id} was not retried: its twin {reply[5:]} holds its unique key, and will do the work."
     if change == "retry":

@@ -12,6 +12,7 @@ from callq.tries import ENDED, Failure, State
 
 _REASONS = {
     "asked": "it was cancelled on request",
+    "pending": "it is to be cancelled, once its worker has ended it or its lease has lapsed",
     "expired": "it expired before it could start",
     "parent": "a job that it depends on was cancelled or deleted",
 }
@@ -66,7 +67,9 @@ def describe(record: Record) -> JobInfo:
     body = bodies.preview(record.body)
     errors = failures(record)
     throttle = body.options.get("throttle")
-    throttled = record.state == "blocked" and isinstance(throttle, dict)
+    reason = cancel_reason(record)
+    if record.state == "blocked" and isinstance(throttle, dict):
+        reason = f'it waits for the throttle "{throttle.get("key")}"'
     return JobInfo(
         id=record.id,
         state=record.state,
@@ -83,9 +86,7 @@ def describe(record: Record) -> JobInfo:
         progress=Progress(*json.decode(record.progress)) if record.progress else None,
         error=(errors[-1].traceback or errors[-1].summary) if errors and record.state != "done" else None,
         errors=errors,
-        reason=f'it waits for the throttle "{throttle.get("key")}"'
-        if throttled and throttle
-        else cancel_reason(record),
+        reason=reason,
         pushed_at=moment(record.pushed),
         run_at=None if record.state in ENDED else moment(record.at),
         started_at=moment(record.started) if record.started else None,

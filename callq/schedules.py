@@ -40,6 +40,8 @@ class Schedule:
                 raise ValueError("must have True or False as its overlap")
             for key in job.keys() & {"run_at", "debounce", "depends_on"}:
                 raise ValueError(f"cannot use {key}")
+            for key in job.keys() & {"cron", "every"}:
+                raise ValueError(f'has "{key}" in its job, where it has no effect. Use schedule(job).{key}(...)')
         self._set(timezone)
 
     @contextmanager

@@ -125,6 +125,8 @@ def _job_defaults(value: object) -> dict[str, dict[str, Any]]:
                 raise ValueError(f'has the unknown key "{key}" for "{pattern}". {advice}')
             try:
                 _JOB_CHECKS[key](given)
+                if key == "unique" and "{" in str(given):
+                    raise ValueError("is not filled in, so all of these jobs would be twins. Set it to true")
             except ValueError as error:
                 raise ValueError(f'for "{pattern}": {key} {error}') from None
     return tables

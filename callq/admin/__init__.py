@@ -5,7 +5,7 @@ Every function takes `client`, which defaults to the module-level one. None impo
 
 from callq.admin.changes import Changed, cancel, count, delete, purge, retry
 from callq.admin.figures import Activity, callbacks, history, totals
-from callq.admin.listing import Filter, Page, family, find, job, jobs, peek
+from callq.admin.listing import Filter, Page, family, find, job, jobs, peek, so_far
 from callq.admin.queues import (
     QueueStatus,
     RunningJob,
@@ -49,6 +49,7 @@ __all__ = [
     "retry",
     "run_schedule",
     "schema",
+    "so_far",
     "status",
     "totals",
 ]

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
+from operator import itemgetter
 
 from msgspec import Struct
 
 from callq import api
-from callq.admin.listing import STEP, Filter, distinct, find, records_of
+from callq.admin.listing import STEP, Filter, distinct, find, records_of, so_far
 from callq.admin.queues import overview_of
 from callq.client import Client
 from callq.handle import refusal
@@ -37,38 +38,34 @@ def count(which: Filter, change: Change | None = None, *, client: Client | None 
     return sum(counts[queue].get(state, 0) for queue in counts if which.queue in (None, queue) for state in states)
 
 
+def _matching(change: Change, which: Filter, client: Client) -> Iterator[tuple[State, str]]:
+    which = so_far(which, client=client)
+    # Blocked jobs go first, or the end of their parents would cancel them out of the list.
+    states = sorted(which.states(_CHANGEABLE[change]), key=lambda state: state != "blocked")
+    records = filter(which.accepts, records_of(client, which, states, which.parts(), STEP))
+    if change == "retry":
+        # In the order of their pushes, which also puts parents before their children.
+        pushes = sorted((record.seq, record.state, record.id) for record in records)
+        return ((state, job_id) for _, state, job_id in pushes)
+    # A running job stays on the list after its cancel, so it could be counted again.
+    return ((record.state, record.id) for record in (distinct(records) if change == "cancel" else records))
+
+
 def _change(change: Change, which: Filter | Iterable[str] | str, client: Client | None) -> Changed:
-    client = api.loaded(client)
+    client, changed = api.loaded(client), Changed()
     if change == "cancel":
         client.link.need("cancelling")
-    groups: Iterable[tuple[State | None, Iterator[str]]]
     if isinstance(which, Filter):
-        # Jobs that are pushed from now on were not in the count that someone agreed to.
-        began = overview_of(client).now + 1
-        # Blocked jobs go first, or the end of their parents would cancel them out of the list.
-        records = records_of(
-            client, which, sorted(which.states(_CHANGEABLE[change]), key="blocked".__ne__), which.parts(), STEP
-        )
-        # A running job stays after its cancel, so it could be counted again. Other changes take theirs off the list.
-        records = distinct(records) if change == "cancel" else records
-        chosen = (record for record in records if record.pushed <= began and which.accepts(record))
-        groups = ((state, (record.id for record in run)) for state, run in groupby(chosen, lambda record: record.state))
+        for state, run in groupby(_matching(change, which, client), itemgetter(0)):
+            # A job that has moved on since it was listed no longer matches, though a cancel should still catch it.
+            _change_each(client, change, map(itemgetter(1), run), None if change == "cancel" else state, changed)
     else:
-        named = [which] if isinstance(which, str) else which
-        groups = [(None, iter(dict.fromkeys([find(prefix, client=client) for prefix in named])))]
-    changed = Changed()
-    for state, ids in groups:
-        # A job that has moved on since it was listed no longer matches, though a cancel should still catch it.
-        orphans = _change_each(client, change, ids, None if change == "cancel" else state, changed)
-        # Children that came up before their parents were retried. They were listed from the newest.
-        while orphans and len(left := _change_each(client, change, reversed(orphans), state, changed)) < len(orphans):
-            orphans = left
+        ids = [find(prefix, client=client) for prefix in ([which] if isinstance(which, str) else which)]
+        _change_each(client, change, iter(dict.fromkeys(ids)), None, changed)
     return changed
 
 
-def _change_each(client: Client, change: Change, ids: Iterator[str], only: State | None, changed: Changed) -> list[str]:
-    """Add the outcomes to `changed`. Returns the jobs that were refused on account of a parent."""
-    orphans = []
+def _change_each(client: Client, change: Change, ids: Iterator[str], only: State | None, changed: Changed) -> None:
     while step := list(islice(ids, STEP)):
         replies = client.link.write(lambda store, token: store.change(token, change, step, only))
         for job_id, reply in zip(step, replies, strict=True):
@@ -77,8 +74,6 @@ def _change_each(client: Client, change: Change, ids: Iterator[str], only: State
                 changed.count += 1
             else:
                 changed.refused[job_id] = refusal(change, job_id, reply)
-                orphans += [job_id] * (reply == "parent")
-    return orphans
 
 
 def retry(which: Filter | Iterable[str] | str, *, client: Client | None = None) -> Changed:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, zip_longest
 from typing import Any, get_args
 
-from msgspec import Struct, json
+from msgspec import Struct, json, structs
 
 from callq import api, bodies, callables, info, options
 from callq.admin.queues import overview_of, status
@@ -24,12 +24,20 @@ ORDER: tuple[State, ...] = ("running", "failed", "ready", "scheduled", "blocked"
 
 
 class Filter(Struct, frozen=True, kw_only=True):
-    """Which jobs. `callback` is a name or a glob; `text` is looked for in the stored job and its errors."""
+    """Which jobs. `callback` is a name or a glob; `text` is looked for in the stored job and its errors.
+
+    `as_of` is set by `so_far`.
+    """
 
     state: State | Sequence[State] | None = None
     queue: str | None = None
     callback: str | None = None
     text: str | None = None
+    as_of: int | None = None
+
+    def __post_init__(self) -> None:
+        if "" in (self.callback, self.text):
+            raise SettingsError("An empty callback or text would match every job. Give it a value, or leave it out.")
 
     def states(self, default: Sequence[State]) -> Sequence[State]:
         named = [self.state] if isinstance(self.state, str) else self.state or default
@@ -42,6 +50,8 @@ class Filter(Struct, frozen=True, kw_only=True):
         return ["body", "errors"] if self.text else ["body"] if self.callback else []
 
     def accepts(self, record: Record) -> bool:
+        if self.as_of and (record.at if record.state in ENDED else record.pushed) > self.as_of:
+            return False
         if self.callback and not callables.matches(bodies.header(record.body).callback, self.callback):
             return False
         if not self.text:
@@ -49,6 +59,14 @@ class Filter(Struct, frozen=True, kw_only=True):
         stored = b" ".join([record.id.encode(), record.body, *record.errors]).decode(errors="replace").lower()
         # As typed, to find a piece of the JSON; and as JSON spells it, to find a quote or a backslash in a value.
         return any(form.lower() in stored for form in (self.text, json.encode(self.text).decode()[1:-1]))
+
+
+def so_far(which: Filter, *, client: Client | None = None) -> Filter:
+    """The filter, less the jobs that are pushed or end from now on. Count with it, ask, and then change with it."""
+    if which.as_of:
+        return which
+    # The clock is rounded down, and a push in this very millisecond may be stamped with the next.
+    return structs.replace(which, as_of=overview_of(api.loaded(client)).now + 1)
 
 
 class Page(Struct):

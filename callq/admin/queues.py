@@ -50,8 +50,9 @@ class WorkerStatus(Struct):
     done: int
     failed: int
     lease: float
-    # For how long it has had no runner that is ready.
+    # For how long it has had no runner that is ready, and has taken no job as its output is not being read.
     unstaffed: float
+    clogged: float = 0
     silence: float = 0
 
 

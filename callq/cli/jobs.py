@@ -21,6 +21,7 @@ from callq.cli.common import (
     store_options,
     yes_option,
 )
+from callq.client import Client
 from callq.info import JobInfo
 from callq.stores.contract import Change
 from callq.text import SHORT_ID, as_lines, as_text, jobs_text
@@ -52,7 +53,7 @@ def _as_json(job: JobInfo, with_values: bool) -> dict[str, Any]:
 
 def _note(job: JobInfo) -> str:
     if job.state == "running":
-        return str(job.progress or "")
+        return job.reason or str(job.progress or "")
     return job.reason or (job.errors[-1].summary[:100] if job.error else "")
 
 
@@ -122,10 +123,12 @@ def peek(queue: str | None, limit: int, as_json: bool) -> None:
     _list(admin.peek(queue, limit=limit, client=operator()), as_json, "No job is ready.")
 
 
-def _agreed(change: Change, count: int, yes: bool) -> bool:
+def _agreed(change: Change, count: int, yes: bool, client: Client) -> bool:
     if not count:
         click.echo("No jobs match.")
     elif not yes:
+        if admin.count(Filter(state="blocked"), client=client):
+            click.echo("Any job that depends on one of these is cancelled.")
         try:
             agreed = click.confirm(f"{change.capitalize()} {jobs_text(count)}?")
         except click.Abort:
@@ -140,8 +143,9 @@ def _agreed(change: Change, count: int, yes: bool) -> bool:
 def _apply(change: Change, ids: Sequence[str], which: Filter, yes: bool) -> None:
     client = operator()
     named = list(dict.fromkeys(admin.job(prefix, client=client)[0].id for prefix in ids))
+    which = admin.so_far(which, client=client)
     # A retry destroys nothing.
-    if change == "retry" or _agreed(change, len(named) or admin.count(which, change, client=client), yes):
+    if change == "retry" or _agreed(change, len(named) or admin.count(which, change, client=client), yes, client):
         changed: Changed = getattr(admin, change)(named or which, client=client)
         for reason in list(changed.refused.values())[:20]:
             complain(reason, "Error" if ids else "Skipped")
@@ -194,7 +198,7 @@ COMMANDS = [
     test,
     jobs,
     peek,
-    _change_command("retry", "Run failed or cancelled jobs again, with fresh tries."),
+    _change_command("retry", "Run failed jobs again, with fresh tries; cancelled ones too, by ID or --state."),
     _change_command("cancel", "Cancel waiting or running jobs."),
     _change_command("delete", "Remove jobs that are not running."),
     purge,

@@ -9,10 +9,20 @@ from msgspec import json
 
 from callq import admin, api, checkup, durations
 from callq.cli import tables
-from callq.cli.common import FAILED, answer, in_project, json_option, operator, print_json, store_options
+from callq.cli.common import FAILED, answer, complain, in_project, json_option, operator, print_json, store_options
 from callq.errors import PluginError, StoreError
 from callq.text import SHORT_ID, as_text, queue_text
 from callq.tries import STATES
+
+
+def _state(worker: admin.WorkerStatus) -> str:
+    if worker.silence > checkup.LONGEST_SILENCE:
+        return f"silent for {durations.show(round(worker.silence))}"
+    if worker.clogged > 1:
+        return "output blocked"
+    if worker.unstaffed > 1:
+        return "starting"
+    return "stopping" if worker.stopping else "running" if worker.jobs else "idle"
 
 
 def _status_text(status: admin.Status) -> str:
@@ -35,13 +45,7 @@ def _status_text(status: admin.Status) -> str:
             for job in worker.jobs
         ]
         doing += [f"and {worker.running - len(doing):,} more"] * (worker.running > len(doing))
-        silent = f"silent for {durations.show(round(worker.silence))}" * (worker.silence > checkup.LONGEST_SILENCE)
-        state = (
-            silent
-            or ("starting" * (worker.unstaffed > 1))
-            or ("stopping" if worker.stopping else "running" if doing else "idle")
-        )
-        facts = worker.name, " ".join(worker.queues) or "all", durations.show(max(worker.uptime, 1)), state
+        facts = worker.name, " ".join(worker.queues) or "all", durations.show(max(worker.uptime, 1)), _state(worker)
         workers.append((*facts, f"{worker.done:,}", f"{worker.failed:,}", doing[0] if doing else ""))
         workers += [(*[""] * 6, line) for line in doing[1:]]
     headings = ["WORKER", "QUEUES", "UP", "STATE", "DONE", "FAILED", "JOBS"]
@@ -78,7 +82,10 @@ def status(watch: bool, as_json: bool) -> None:
 @store_options
 def pause(queue: str | None) -> None:
     """Stop workers from taking jobs from one queue, or from all."""
-    admin.pause(queue, client=operator())
+    client = operator()
+    if queue and not admin.count(admin.Filter(queue=queue), client=client):
+        complain(f"{queue_text(queue)} has no jobs now. If that is a surprise, see: callq status", "Warning")
+    admin.pause(queue, client=client)
     click.echo(f"Paused {queue_text(queue)}. Running jobs finish, and pushes go on.")
 
 

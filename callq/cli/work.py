@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import time
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any, TypeVar
@@ -10,10 +11,9 @@ from typing import Any, TypeVar
 import click
 
 from callq import admin
-from callq.cli.common import in_project, pin, setting, store_options
+from callq.cli.common import complain, in_project, pin, setting, store_options
 from callq.cli.consoles import JsonConsole, PlainConsole
 from callq.client import Client
-from callq.settings import Settings
 from callq.worker.worker import Worker
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -105,20 +105,24 @@ def _count_ready(client: Client) -> int:
 def _work(queues: tuple[str, ...], turn: int | None = None, has_bar: bool = False) -> None:
     if any("://" in name for name in queues):
         raise click.UsageError("That looks like a store, not a queue. Give it with --url.")
+    for name in queues:
+        if "," in name or "*" in name:
+            complain(f'"{name}" is taken as one name. Separate queues with spaces, or name none for all.', "Warning")
     if queues:
         pin("queues", queues, "QUEUE")
+    began = time.monotonic()
     client = in_project()
-    settings: Settings = client.settings
+    settings, age = client.settings, time.monotonic() - began
     if client.link.address.scheme == "sync":
         click.echo("The store is sync://, where each job runs inside push(). A worker has nothing to do.")
         return
     if settings.log_format == "json" or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
-        worker = Worker(client, (JsonConsole if settings.log_format == "json" else PlainConsole)(settings), turn)
+        worker = Worker(client, (JsonConsole if settings.log_format == "json" else PlainConsole)(settings), turn, age)
     else:
         from callq.cli.live import LiveConsole
 
         console = LiveConsole(settings, lambda: _count_ready(client), has_bar)
-        worker = Worker(client, console, turn)
+        worker = Worker(client, console, turn, age)
         if worker.settings.runners[1] and not settings.quiet:
             console.running = lambda: worker.running
     # What exists now stays for good, and the collector need not walk it between batches.

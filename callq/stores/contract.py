@@ -149,6 +149,7 @@ class Reply(Struct, gc=False):
     recovering: bool = False
     # More old history is waiting to be trimmed.
     behind: bool = False
+    # When workers were last asked to restart.
     restarts: int = 0
 
 
@@ -166,7 +167,9 @@ class Record(Struct):
     started: int
     # Jobs of one state are listed in this order, or its reverse once they have ended.
     position: tuple[int, int, str]
-    # Why it was cancelled: "asked", "expired" or "parent".
+    # It rises with each push.
+    seq: int
+    # Why it was cancelled: "asked", "expired" or "parent"; or "pending" while its worker has yet to end it.
     reason: str = ""
     progress: str = ""
     body: bytes = b""
@@ -264,7 +267,7 @@ class Store(Broker):
 
     @abstractmethod
     def restart(self, token: str) -> None:
-        """Raise the count of restarts that workers watch."""
+        """Note the time, which workers watch. It always rises."""
 
     @abstractmethod
     def cursors(self) -> tuple[int, dict[str, Cursor]]:

@@ -99,7 +99,8 @@ class Message(Struct):
         header = self.header
         errors = header.errors if header.failed else [*header.errors, _FOREIGN if self.is_foreign else _BURIED]
         facts = header.priority, header.tries, header.lost, header.pushed, header.at, 0, (0, header.at, header.id)
-        return Record(header.id, queue, "failed", *facts, body=self.body, errors=list(map(json.encode, errors)))
+        stored = list(map(json.encode, errors))
+        return Record(header.id, queue, "failed", *facts, header.pushed, body=self.body, errors=stored)
 
 
 def _shortened(failure: Failure) -> list[Failure]:

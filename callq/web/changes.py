@@ -68,9 +68,9 @@ def confirm(visit: Visit) -> Response:
     if job_id := visit.query.job_id():
         job = admin.job(job_id, client=visit.site.client)[0]
         return visit.page("confirm", 200, **values, job=job, count=1, search=None, fields={"id": job_id})
-    reach = _reach(visit, name)
+    reach = admin.so_far(_reach(visit, name), client=visit.site.client)
     search = Search(visit.site.client, reach)
-    fields = queries.fields(visit.query.filter()) | {"all": "yes"}
+    fields = queries.fields(visit.query.filter()) | {"all": "yes", "as_of": reach.as_of}
     return visit.page("confirm", 200, **values, job=None, count=search.count(), search=search, fields=fields, to=reach)
 
 

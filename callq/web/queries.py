@@ -38,7 +38,7 @@ class Query(ImmutableMultiDict[str, str]):
 
     def number(self, name: str, default: int, most: int) -> int:
         value = self.get(name) or str(default)
-        if not re.fullmatch("[0-9]{1,9}", value) or not 1 <= int(value) <= most:
+        if not re.fullmatch("[0-9]{1,15}", value) or not 1 <= int(value) <= most:
             raise expected(name, f"a whole number from 1 to {most:,}", value)
         return int(value)
 
@@ -70,6 +70,7 @@ class Query(ImmutableMultiDict[str, str]):
             queue=self.queue(),
             callback=self.text("callback") or None,
             text=self.text("q").strip() or None,
+            as_of=self.number("as_of", 1, 10**14) if "as_of" in self else None,
         )
 
     def destination(self) -> str:

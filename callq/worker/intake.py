@@ -41,13 +41,24 @@ class Intake:
         self._clearing = False
         self._solitary = False
 
+    def skip(self, count: int, waiting: list[str]) -> None:
+        """Take up the turns where they would be after this many jobs. `waiting` serves if no queue is named."""
+        names = self._queues or waiting
+        shares = self._shares * (len(names) if len(self._shares) == 1 else 1)
+        if names and all(shares):
+            count %= sum(shares)
+            for name, share in zip(names, shares, strict=True):
+                if count > 0:
+                    self._last, self._left = name, max(share - count, 0)
+                count -= share
+
     def claim(self, free: int, held: int, suspects: int, now: float) -> Claim | None:
         """What to ask for now, if anything. `held` counts the jobs and notices in hand."""
         if not held:
             self._solitary = False
         if self._solitary or now < self.not_before or (self._clearing and held and now < self.look_at):
             return None
-        limit = min(free * self._size, MAX_JOBS)
+        limit = 1 if self._clearing else min(free * self._size, MAX_JOBS)
         if self._settings.limit:
             limit = min(limit, self._settings.limit - self.ran - held)
         if limit <= 0:
@@ -73,13 +84,14 @@ class Intake:
         self.look_at = 0 if jobs else now + min(wait, reply.next_due / 1000 if reply.next_due >= 0 else math.inf)
         if not jobs:
             return (), ()
-        if suspect := next((job for job in jobs[: claim.slots] if job.lost == SOLITARY), None):
-            if held:
+        if any(job.lost == SOLITARY for job in jobs[: claim.slots]):
+            # Others in the same claim must be back in the store before it starts, or they would share its blame.
+            if held or len(jobs) > 1:
                 # Empty the worker for it, but look again soon: another worker may have taken it.
                 self._clearing, self.look_at = True, now + 1
                 return (), jobs
             self._solitary = True
-            return [suspect], [job for job in jobs if job is not suspect]
+            return jobs, ()
         if not self._strict:
             self._advance(jobs)
         return jobs, ()

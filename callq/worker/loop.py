@@ -48,7 +48,7 @@ class Loop:
         self.link = WorkerLink(store, settings.lease, reporter, self._stand_in)
         # Settings that --reload has read, for the loop's own thread to apply.
         self.reloaded: Settings | None = None
-        # The count of restarts, as last seen.
+        # A restart that was asked for after this, by the store's clock, applies to this worker.
         self.restarts = 0
         self._fire = fire
         self._lease = durations.millis(settings.lease)
@@ -201,7 +201,7 @@ class Loop:
 
     def _apply(self, request: Exchange, reply: Reply, now: float) -> None:
         pool, ledger = self.pool, self.ledger
-        # Before any job is given out. A count that falls is only a store that has lost its data.
+        # Before any job is given out. A time that falls is only a store that has lost its data.
         if reply.restarts > self.restarts:
             self.stopping.ask("restart")
         self.restarts = reply.restarts

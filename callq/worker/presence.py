@@ -34,7 +34,7 @@ class Presence:
             "concurrency": settings.concurrency,
             "lease": settings.lease,
         }
-        self._started = self._staffed = time.monotonic()
+        self._started = self._staffed = self._flowing = time.monotonic()
         # What is running, as of the last beat. Other threads may read it.
         self.jobs: list[dict[str, object]] = []
 
@@ -52,7 +52,10 @@ class Presence:
         ]
         if any(runner.ready for runner in self._pool.runners):
             self._staffed = now
+        if not self._reporter.is_full:
+            self._flowing = now
         state = {
+            "clogged": round(now - self._flowing),
             "unstaffed": round(now - self._staffed),
             "uptime": round(now - self._started),
             "runners": len(self._pool.runners),

@@ -32,7 +32,7 @@ class Server:
         # The job that may be interrupted now.
         self.ticket: int | None = None
         self._write = write
-        self._writing = threading.Lock()
+        self._writing = threading.RLock()
         self._client = api.default_client()
         self._driver = Driver()
         self._progress: dict[int, Progress] = {}
@@ -111,7 +111,7 @@ class Server:
                 self._failed.pop(old, None)
         if self.settings.memory:
             outcome.over_memory = _memory() > self.settings.memory
-        if self._progress:
+        if self._reporting:
             self._send_progress([ticket])
         self.send(outcome)
 
@@ -133,9 +133,11 @@ class Server:
             time.sleep(PROGRESS_INTERVAL)
 
     def _send_progress(self, tickets: list[int]) -> None:
-        for ticket in tickets:
-            if progress := self._progress.pop(ticket, None):
-                self.send(Report(ticket, progress))
+        # Taken and sent in one step, or a job's outcome could overtake its last report.
+        with self._writing:
+            for ticket in tickets:
+                if progress := self._progress.pop(ticket, None):
+                    self.send(Report(ticket, progress))
 
 
 def _action(name: str, logged: bool) -> Steps[None]:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 from msgspec import structs
 
-from callq import durations, hooks, sources
+from callq import admin, durations, hooks, sources
 from callq.client import Client
 from callq.errors import SettingsError, Unsupported
 from callq.schedules import Scheduler
@@ -31,7 +31,8 @@ RELOADED = ("plugins", "plugin", "secret", "allow", "max_job_size", "jobs", "mem
 class Worker:
     """Hooks are given this. They may read `name`, `settings` and `counts`, and call `stop`."""
 
-    def __init__(self, client: Client, console: Console, turn: int | None = None) -> None:
+    def __init__(self, client: Client, console: Console, turn: int | None = None, age: float = 0) -> None:
+        """`age` is how many seconds ago its settings and plugins began to load."""
         settings = client.settings
         if client.link.address.is_private:
             settings = structs.replace(settings, runners=(0, 0))
@@ -52,9 +53,16 @@ class Worker:
         self._pool = Pool(settings, self._reporter)
         self._stopping = Stopping(settings.grace, self._pool.wake)
         self._waiter = watchers.Waiter(client.link.open(), self._pool.wake, self._closed)
-        parts = self._pool, Intake(settings, turn), self._stopping, self._waiter, self._reporter
+        intake = Intake(settings, turn)
+        if settings.limit and client.link.address.kind.is_store:
+            # Or a small limit, run again and again, would never reach the later queues.
+            tries = sum(total.tries for total in admin.totals(client=client).values())
+            intake.skip(tries, [queue.name for queue in admin.status(client=client).queues if queue.ready])
+        parts = self._pool, intake, self._stopping, self._waiter, self._reporter
         self._loop = Loop(settings, client.link.open(), *parts, self._fire)
-        self._loop.restarts = first.restarts
+        # A restart while it was loading counts. One that seems yet to come is only a clock that was set back.
+        was_loading = first.now - age * 1000 < first.restarts <= first.now
+        self._loop.restarts = first.restarts - was_loading
         self.name = self._loop.presence.name
 
     @property
@@ -134,7 +142,9 @@ class Worker:
         except SettingsError as error:
             self._reporter.say("warning", f"{error} The old settings stay.")
             return
-        self._loop.reloaded = structs.replace(fresh, **{name: getattr(self.settings, name) for name in sources.STORE})
+        reloaded = structs.replace(fresh, **{name: getattr(self.settings, name) for name in sources.STORE})
+        self._loop.reloaded = reloaded
+        self._scheduler.client = Client.of(structs.replace(reloaded, plugins=self.settings.plugins))
         self._reporter.say("reloading", f"{path} changed")
         changed = [name for name in CHECKS if getattr(fresh, name) != getattr(self._client.settings, name)]
         if fixed := [name for name in changed if name not in RELOADED]:

@@ -205,3 +205,10 @@ def test_mypy_checks_the_arguments_of_call_and_the_keywords_of_push(project):
     code = "import sys, mypy.api\nprint(mypy.api.run(['--strict', '--follow-imports=silent', 'typed.py'])[0])"
     report = project.python(code, env={"MYPYPATH": str(REPOSITORY)}).stdout
     assert [line.split(":")[1] for line in report.splitlines() if ": error:" in line] == ["4", "5", "6"]
+
+
+def test_a_throttle_key_is_filled_in_or_refused(sqlite):
+    job = {"callback": "a.b", "tenant-id": 7}
+    assert callq.push(job, throttle={"key": "t:{tenant-id}", "rate": "1/h"}).info().options["throttle"]["key"] == "t:7"
+    with pytest.raises(callq.InvalidJob, match="neither in kwargs nor"):
+        callq.push(job, throttle={"key": "t:{user.id}", "rate": "1/h"})

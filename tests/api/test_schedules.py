@@ -94,6 +94,8 @@ def test_a_bad_frequency_is_refused_where_it_is_declared(declare, message):
 def test_a_bad_job_and_a_second_schedule_of_one_name_are_refused():
     with pytest.raises(callq.InvalidJob, match="args must be"):
         callq.schedule({"callback": "a.b", "args": 1})
+    with pytest.raises(callq.InvalidJob, match=r"Use schedule\(job\).cron"):
+        callq.schedule({"callback": "a.b", "cron": "0 3 * * *"})
     callq.schedule("a.b")
     with pytest.raises(callq.InvalidJob, match=r'Two schedules are named "a\.b"'):
         callq.schedule("c.d", name="a.b")

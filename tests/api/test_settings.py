@@ -47,6 +47,8 @@ def test_a_file_saved_on_windows_reads_like_any_other(project):
         ('url = "x"'.encode("utf-16"), "Save it as UTF-8"),
         (b'[jobs.shop.mail]\nqueue = "x"', "Quote a dotted pattern"),
         (b'[jobs."shop.*"]\ntimeout = "x"', "timeout must be a duration"),
+        (b'[jobs."shop.*"]\nunique = "sync:{id}"', "is not filled in"),
+        (b'[callq]\nurl = "sync://"', "Remove that heading"),
         (b'timezone = "Mars/Base"', "must name a time zone"),
         (b'url = "reddis://127.0.0.1"', 'Did you mean "redis'),
         (b'url = "127.0.0.1:6379"', "must begin with a scheme"),

@@ -1,10 +1,11 @@
 import json
 import socket
+import subprocess
 
 import pytest
 
 import callq
-from callq import admin
+from callq import admin, checkup
 
 from support.waiting import wait_until
 
@@ -135,3 +136,25 @@ def test_doctor_names_each_settings_source_and_what_is_wrong(project, sqlite):
     ]
     assert "MARKER" not in text + project.callq("doctor", status=1).stdout
     assert "orphans" in project.callq("status").stdout
+
+
+def test_a_job_that_is_pushed_while_purge_asks_stays(project, sqlite):
+    callq.push("a.b")
+    purge = project.worker(command="purge", stdin=subprocess.PIPE).wait_for("Delete 1 job?")
+    callq.api.default_client().link.write(lambda store, token: store.advance(token, 10))
+    later = callq.push("a.b")
+    purge.communicate(b"y\n")
+    assert ("Deleted 1 job." in purge.finish(), later.info().state) == (True, "ready")
+
+
+def test_an_empty_filter_is_an_error_and_not_a_match_for_every_job(project, sqlite):
+    handle = callq.push("a.b")
+    assert "every job" in project.callq("delete", "--state", "ready", "--text", "", "--yes", status=2).stderr
+    assert handle.info().state == "ready"
+
+
+def test_health_fails_while_nothing_reads_the_workers_output(project, sqlite):
+    callq.push(lambda: [print("x" * 999) for _ in range(20_000)] and None)
+    project.worker(stdout=subprocess.PIPE)
+    wait_until(lambda: "nothing reads its output" in checkup.health().message)
+    assert "output blocked" in project.callq("status").stdout

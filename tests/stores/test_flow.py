@@ -206,3 +206,20 @@ def test_a_fan_out_wider_than_one_call_reaches_every_child(q, end):
     while q.exchange().next_due == 0:
         pass
     assert q.counts() == ({"done": 1, "ready": 2100} if end == "done" else {"cancelled": 2101})
+
+
+@pytest.mark.parametrize("keys", [{}, {"debounce": 5}])
+def test_a_job_that_expired_while_no_worker_was_about_holds_no_key(q, keys):
+    old = q.push(unique="k", expires_in=60, **keys)
+    q.store.advance(q.sender.token(), 61_000)
+    new = q.push(unique="k", **keys)
+    assert (new.duplicate, state(old), q.push(unique="k", **keys).id) == (False, "cancelled", new.id)
+
+
+def test_a_running_job_says_that_its_cancel_is_pending(q):
+    handle = q.push()
+    (job,) = q.claim()
+    handle.cancel()
+    assert "is to be cancelled" in handle.info().reason
+    q.settle(job)
+    assert (state(handle), handle.info().reason) == ("done", "")

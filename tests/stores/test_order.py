@@ -126,3 +126,20 @@ def test_a_job_that_ends_while_jobs_are_being_listed_is_listed_once(q, monkeypat
 
     monkeypatch.setattr(type(q.store), "scan", scan_then_settle)
     assert q.listed() == [second.id, first.id]
+
+
+def test_jobs_that_are_retried_together_run_in_the_order_of_their_pushes(q):
+    handles = callq.push_many(["a.b"] * 8)
+    for job in q.claim(8):
+        q.settle(job, "failed")
+    assert admin.retry(admin.Filter()).count == 8
+    assert ids(q.claim(8)) == ids(handles)
+
+
+def test_a_change_reaches_only_the_jobs_that_were_counted(q):
+    q.push(), q.run("failed"), q.push(), q.push()
+    counted = admin.so_far(admin.Filter(state=["failed", "ready"]))
+    q.advance(1)
+    failed_since, pushed_since = q.run("failed"), q.push()
+    assert admin.delete(counted).count == 2
+    assert q.listed() == [failed_since.id, pushed_since.id]

@@ -36,7 +36,7 @@ def test_coroutines_share_one_loop_and_hold_no_thread(project, sqlite):
 
 
 def test_an_async_job_that_times_out_is_cancelled_and_its_runner_stays(project, sqlite):
-    late, other = callq.push("jobs.gated_async", args=["late"], timeout=0.5), callq.push("jobs.gated", args=["other"])
+    late, other = callq.push("jobs.gated_async", args=["late"], timeout=3), callq.push("jobs.gated", args=["other"])
     project.worker("--concurrency", 2, "--max-tries", 1)
     assert wait_for_state(late, "failed").errors[0].kind == "timeout"
     callq.push("jobs.mark", args=["next"]).result(30)
@@ -44,7 +44,7 @@ def test_an_async_job_that_times_out_is_cancelled_and_its_runner_stays(project, 
 
 
 def test_a_thread_that_times_out_is_retried_only_once_its_runner_is_gone(project, sqlite):
-    late = callq.push("jobs.gated", args=["late"], timeout=0.5, backoff=0, max_tries=2)
+    late = callq.push("jobs.gated", args=["late"], timeout=3, backoff=0, max_tries=2)
     other = callq.push("jobs.gated", args=["other"])
     project.worker("--concurrency", 2)
     callq.push("jobs.mark", args=["next"]).result(30)
@@ -91,6 +91,14 @@ def test_reload_takes_new_code_between_jobs_and_waits_out_a_broken_save(project,
     worker.stop()
 
 
+def test_reload_brings_new_defaults_to_the_jobs_of_schedules(project, sqlite):
+    settings = '[schedules.tick]\ncallback = "jobs.noop"\nevery = 1\n[jobs."jobs.*"]\nqueue = "{}"'
+    project.write("callq.toml", settings.format("old"))
+    worker = project.worker("--reload").wait_for("queue=old")
+    project.write("callq.toml", settings.format("new"))
+    worker.wait_for("queue=new").stop()
+
+
 @pytest.mark.parametrize(
     ("command", "order"),
     [
@@ -104,7 +112,16 @@ def test_reload_takes_new_code_between_jobs_and_waits_out_a_broken_save(project,
 )
 def test_queues_are_served_in_turn_in_order_or_by_weight(project, store, command, order):
     callq.push_many({"callback": "jobs.mark", "args": [queue], "queue": queue} for queue in "aaaaabbbbbcc")
-    project.callq(*command, "--stop-when-empty")
+    # A batch that misses its window goes back, and its queues lose that turn.
+    project.callq(*command, "--stop-when-empty", "--batch", 1)
+    assert "".join(project.names()) == order
+
+
+@pytest.mark.parametrize(("queues", "order"), [([], "abab"), (["a=2", "b=1"], "aaba"), (["a", "b"], "aaaa")])
+def test_short_lived_workers_take_up_the_turns_where_the_last_left_off(project, sqlite, queues, order):
+    callq.push_many({"callback": "jobs.mark", "args": [queue], "queue": queue} for queue in "aaaabbbb")
+    for _ in order:
+        project.drain(*queues, "--limit", 1)
     assert "".join(project.names()) == order
 
 
@@ -190,7 +207,7 @@ def test_a_cancelled_coroutines_leftover_work_ends_before_it_is_retried(project,
         child = how == "subprocess" and await asyncio.create_subprocess_exec("sleep", "600")
         await (child.wait() if child else asyncio.to_thread(time.sleep, 600))
 
-    handle = callq.push(delegate, timeout=1, backoff=0, max_tries=2)
+    handle = callq.push(delegate, timeout=3, backoff=0, max_tries=2)
     project.worker("--concurrency", 2)
     wait_for_state(handle, "failed")
     first, second = project.marks("try")

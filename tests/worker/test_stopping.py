@@ -46,7 +46,7 @@ def test_a_second_signal_hands_the_job_back_with_no_try_used(project, sqlite, mo
 
 def test_grace_ends_a_job_after_max_time(project, sqlite):
     handle = callq.push("jobs.gated", args=["a"])
-    assert "released" in project.worker("--max-time", 3, "--grace", "200ms").finish()
+    assert "released" in project.worker("--max-time", 7, "--grace", "200ms").finish()
     assert (handle.info().state, project.names()) == ("ready", ["a"])
 
 
@@ -159,3 +159,15 @@ def test_a_worker_that_starts_with_its_streams_closed_does_its_jobs(project, sql
     handle = callq.push(print, args=["unheard"])
     project.start("sh", "-c", '"$0" -m callq run <&- >&- 2>&-', sys.executable).finish()
     assert handle.info().state == "done"
+
+
+def test_restart_reaches_a_worker_that_is_still_loading_its_plugins(project, store):
+    project.plugin("jobs.gated('loading')")
+    worker = project.worker()
+    project.wait_for_mark("loading")
+    # The worker cannot tell when its first call reached the store, so the start of its loading is a close call.
+    began = time.monotonic()
+    wait_until(lambda: time.monotonic() > began + 3)
+    callq.Client(plugins=[]).link.write(lambda store, token: store.restart(token))
+    project.open_gate("loading")
+    assert "restart" in worker.finish()

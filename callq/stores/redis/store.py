@@ -169,7 +169,7 @@ class RedisStore(Store):
         self._run("control", token, "pause", queue, int(paused))
 
     def restart(self, token: str) -> None:
-        self._run("control", token, "restarts", 1)
+        self._run("control", token, "restart")
 
     def advance(self, token: str, millis: int) -> None:
         self._run("control", token, "skew", millis)

@@ -101,7 +101,7 @@ class Database(ABC):
         self.execute(f"DELETE FROM {{{table}}} WHERE {column} {{among}}", values)
 
     def meta(self) -> tuple[int, int]:
-        """The time, and the count of restarts. It also checks that the tables are there, in a known format."""
+        """The time, and that of the last restart. It also checks that the tables are there, in a known format."""
         for found, skew, restarts, clock in self.rows("SELECT format, skew, restarts, {now} FROM {meta}"):
             if found > FORMAT:
                 raise refusals.newer_format(self.address, found)

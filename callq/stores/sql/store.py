@@ -127,8 +127,9 @@ class SqlStore(Store):
         records = {}
         for *fields, precedence, seq, extra, progress, _ in rows:
             position = precedence, fields[7], f"{seq:020}"
-            reason = read_extra(extra).reason if extra else ""
-            records[seq] = Record(*fields, position=position, reason=reason, progress=progress or "")  # type: ignore[misc]
+            extra = read_extra(extra or "{}")
+            reason = "pending" if extra.cancel else extra.reason
+            records[seq] = Record(*fields, position=position, seq=seq, reason=reason, progress=progress or "")  # type: ignore[misc]
         if records and parts:
             wanted = {"body": "{body}", "result": "result", "errors": "errors"}
             columns = ", ".join(column if part in parts else "NULL" for part, column in wanted.items())
@@ -161,19 +162,20 @@ class SqlStore(Store):
 
         self._once(token, bool, record)
 
-    def _add(self, token: str, column: str, amount: int) -> None:
+    def _add(self, token: str, column: str, amount: Callable[[Flow], int]) -> None:
         def add(flow: Flow) -> bool:
-            flow.db.execute(f"UPDATE {{meta}} SET {column} = {column} + ?", amount)
+            flow.need_lock()
+            flow.db.execute(f"UPDATE {{meta}} SET {column} = {column} + ?", amount(flow))
             flow.has_news = True
             return True
 
         self._once(token, bool, add)
 
     def restart(self, token: str) -> None:
-        self._add(token, "restarts", 1)
+        self._add(token, "restarts", lambda flow: max(flow.now - flow.restarts, 1))
 
     def advance(self, token: str, millis: int) -> None:
-        self._add(token, "skew", millis)
+        self._add(token, "skew", lambda _: millis)
 
     def cursors(self) -> tuple[int, dict[str, Cursor]]:
         def read(flow: Flow) -> tuple[int, dict[str, Cursor]]:

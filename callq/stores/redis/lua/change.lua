@@ -12,8 +12,11 @@ function changes.retry(job)
   if waiting == false then
     return 'parent'
   end
-  if x.unique and call('HSETNX', prefix .. 'unique', x.unique, job.id) == 0 then
-    return 'twin:' .. call('HGET', prefix .. 'unique', x.unique)
+  local twin = x.unique and holder_of(x.unique)
+  if twin then
+    return 'twin:' .. twin
+  elseif x.unique then
+    call('HSET', prefix .. 'unique', x.unique, job.id)
   end
   edit(job)
   job.tries, job.lost, x.waiting, x.drop, x.reason = 0, 0, waiting, nil, nil

@@ -1,5 +1,5 @@
 -- needs: base jobs
--- ARGV: token, then "pause", a queue and 1 or 0; or a counter in `meta` and what to add to it.
+-- ARGV: token, then "pause", a queue and 1 or 0; or "restart"; or "skew" and what to add to it.
 
 if repeated() then
   return 0
@@ -14,8 +14,10 @@ if ARGV[2] == 'pause' then
   else
     call('HSET', prefix .. 'paused', ARGV[3], ARGV[4])
   end
+elseif ARGV[2] == 'restart' then
+  call('HSET', prefix .. 'meta', 'restarts', digits(math.max(now, (meta[4] or 0) + 1)))
 else
-  call('HINCRBY', prefix .. 'meta', ARGV[2], ARGV[3])
+  call('HINCRBY', prefix .. 'meta', 'skew', ARGV[3])
 end
 wake()
 remember('')

@@ -24,7 +24,8 @@ local function describe(jobs)
       local fields = {
         id = job.id, queue = job.queue, state = job.state, priority = job.priority, tries = job.tries, lost = job.lost,
         pushed = job.seq:sub(1, -4), at = millis(job), started = job.started, position = position(job),
-        reason = x.reason, progress = x.progress and call('HGET', prefix .. 'progress', job.id) or nil,
+        seq = job.seq, reason = x.cancel and 'pending' or x.reason,
+        progress = x.progress and call('HGET', prefix .. 'progress', job.id) or nil,
       }
       described[i] = {cjson.encode(fields), body, result, errors}
       room = room - #(body or '') - #(result or '') - #(errors[1] or '') * #errors

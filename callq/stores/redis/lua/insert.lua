@@ -57,7 +57,7 @@ local function insert_all()
   local last, twins = reserve(#headers), {}
   for i, header in ipairs(headers) do
     local id, rules = header[1], header[4]
-    local holder = rules and rules.unique and call('HGET', prefix .. 'unique', rules.unique)
+    local holder = rules and rules.unique and holder_of(rules.unique)
     local same = rules and rules.debounce and load({id})[1]
     if holder and holder ~= id then
       twins[#twins + 1] = {i - 1, holder}
