@@ -9,6 +9,7 @@ from callq import plugins, settings, sources
 from callq.client import Client
 from callq.handle import Handle
 from callq.options import Options
+from callq.pushing import push_bare
 from callq.stores.urls import Address
 
 
@@ -19,9 +20,10 @@ def default_client() -> Client:
 
 def loaded(client: Client | None = None) -> Client:
     """That client, or the default one, with its plugins loaded. A plugin may itself configure the default one."""
-    settings = (client or default_client()).settings
-    if settings.plugins:
-        plugins.load(settings)
+    found = client or default_client()
+    if not found.settings.plugins:
+        return found
+    plugins.load(found.settings)
     return client or default_client()
 
 
@@ -38,7 +40,7 @@ def configure(**values: Any) -> None:
 
 def push(job: Any, **options: Unpack[Options]) -> Handle:
     """Store a job: a dict, a dotted path, a callable or a job object."""
-    return loaded().send((job,), options)[0]
+    return (not options and push_bare(default_client(), job)) or loaded().send((job,), options)[0]
 
 
 def push_many(jobs: Iterable[Any], **options: Unpack[Options]) -> list[Handle]:

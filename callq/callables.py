@@ -23,7 +23,7 @@ _splits: dict[str, tuple[str, list[str]]] = {}
 def describe(callback: Any) -> tuple[str, bool]:
     """A callback's name, and whether the name alone finds it. Raises ValueError if it cannot be a job."""
     if isinstance(callback, str):
-        return _checked(callback), True
+        return checked(callback), True
     if not callable(callback) and not callable(getattr(callback, "handle", None)):
         raise ValueError(f"must be a dotted path, a callable or an object with handle(), not {type(callback).__name__}")
     # A partial is known by the function inside it.
@@ -40,7 +40,7 @@ def is_generator(function: object) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _checked(path: str) -> str:
+def checked(path: str) -> str:
     parts = path.replace(":", ".", 1).split(".")
     if len(parts) < 2 or not all(parts) or len(path) > 1000 or path != path.strip() or path.endswith("()"):
         raise ValueError(f'must be a dotted path such as "module.function", not {brief(path)}')

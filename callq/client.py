@@ -1,6 +1,7 @@
 """A client: one set of settings, and its store."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from operator import methodcaller
 from typing import Any, ClassVar, Self, Unpack
 
 from callq import bodies, info, options, plugins, sources
@@ -8,7 +9,7 @@ from callq.errors import InvalidJob
 from callq.handle import Handle, not_found, raise_unless_done
 from callq.info import JobInfo
 from callq.options import Options
-from callq.pushing import Push, plain_write
+from callq.pushing import Push, plain_write, push_bare
 from callq.settings import Settings
 from callq.stores.contract import MAX_JOBS, Part, Record, Write
 from callq.stores.link import Link, off_the_loop
@@ -42,7 +43,7 @@ class Client:
 
     def push(self, job: Any, **options: Unpack[Options]) -> Handle:
         """Store a job: a dict, a dotted path, a callable or a job object."""
-        return self.send([job], options)[0]
+        return (not options and push_bare(self, job)) or self.send((job,), options)[0]
 
     def push_many(self, jobs: Iterable[Any], **options: Unpack[Options]) -> list[Handle]:
         """Store many jobs, in order. All are checked before the first is stored."""
@@ -89,7 +90,7 @@ class Client:
         found: dict[str, Record] = {}
         step = 100 if parts else MAX_JOBS
         for start in range(0, len(wanted), step):
-            found |= self.link.read(lambda store: store.get(wanted[start : start + step], parts))  # noqa: B023
+            found |= self.link.read(methodcaller("get", wanted[start : start + step], parts))
         return found
 
     def describe(self, record: Record) -> JobInfo:

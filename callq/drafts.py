@@ -1,10 +1,11 @@
 """From the dict that a user pushed to the checked job that a store takes."""
 
-import os
 import re
 from collections.abc import Callable, Mapping
 from datetime import UTC
 from typing import Any, ParamSpec
+
+from msgspec import structs
 
 from callq import bodies, callables, codec, durations, options, signing
 from callq.durations import millis
@@ -16,22 +17,25 @@ from callq.stores.contract import NewJob, Rules
 
 P = ParamSpec("P")
 
+# JSON holds these exactly, or else refuses them.
+_EXACT = frozenset({str, int, bool, type(None)})
+
 
 class HookArgs(list[Any]):
     """A hook's arguments. The runner passes on as many as the callback takes."""
 
 
-class Draft(NewJob, kw_only=True, gc=False):
-    """A checked job, with the values that hooks are shown."""
+class Draft(NewJob, eq=False, gc=False):
+    """A checked job, with the values that hooks are shown, and the handle that its pusher gets."""
 
-    callback: str
-    args: Any
-    kwargs: Any
-    meta: dict[Any, Any]
-    options: dict[str, Any]
+    # Its callback's name, args, kwargs, metadata and options.
+    values: tuple[Any, ...] = ()
+    handle: Any = None
 
     def view(self) -> Job:
-        return Job(self.id, self.queue, self.callback, list(self.args), dict(self.kwargs), self.meta, self.options)
+        # A bare job's text says it all, and keeping its values would give the garbage collector work.
+        callback, args, kwargs, meta, given = self.values or structs.astuple(bodies.parse(self.body))[1:6]
+        return Job(self.id, self.queue, callback, list(args), dict(kwargs), meta, given)
 
     def rename(self, job_id: str, settings: Settings) -> None:
         self.id = job_id
@@ -41,10 +45,6 @@ class Draft(NewJob, kw_only=True, gc=False):
 def call(function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> dict[str, Any]:
     """The job that calls `function` with these arguments, which a type checker can check."""
     return {"callback": function, "args": list(args), "kwargs": kwargs}
-
-
-def new_id() -> str:
-    return os.urandom(16).hex()
 
 
 def as_dict(job: Any, keywords: Mapping[str, Any]) -> dict[Any, Any]:
@@ -61,7 +61,22 @@ def as_dict(job: Any, keywords: Mapping[str, Any]) -> dict[Any, Any]:
     return merged
 
 
-def draft(spec: dict[Any, Any], settings: Settings) -> Draft:
+def bare(job: Any, settings: Settings, job_id: str) -> Draft | None:
+    """The draft of a path with a few plain arguments, which needs no walk. None for any other job, good or bad."""
+    if type(job) is not dict or len(job) != 2 or settings.jobs or settings.secret:
+        return None
+    callback, args = job.get("callback"), job.get("args")
+    if type(callback) is not str or type(args) is not list or len(args) > 10 or not _EXACT.issuperset(map(type, args)):
+        return None
+    try:
+        text = bodies.encode(bodies.Body(bodies.VERSION, callables.checked(callback), args))
+    except ValueError:
+        return None
+    fits = len(text) <= bodies.SMALL <= settings.max_job_size
+    return Draft(job_id, DEFAULT_QUEUE, DEFAULT_PRIORITY, text) if fits else None
+
+
+def draft(spec: dict[Any, Any], settings: Settings, job_id: str = "") -> Draft:
     """Check a job and encode it. Raises InvalidJob, naming the field."""
     callback = spec.get("callback")
     if callback is None:
@@ -110,16 +125,13 @@ def draft(spec: dict[Any, Any], settings: Settings) -> Draft:
             rules = _rules(given, name, (None if by_path else callback, list(args), kwargs), meta)
             body.options = encoder.encode(given)
         field = "the job"
-        job_id = new_id()
         text = signing.sign(settings, "job", job_id, bodies.dump(body, encoder))
     except codec.Unstorable as error:
         raise InvalidJob(f"Cannot push {name}: {field}{error.where} {error.reason}.") from None
     except ValueError as error:
         raise InvalidJob(f"Cannot push {name}: {f'{field} {error}'.strip().rstrip('.')}.") from None
     priority = given.get("priority", DEFAULT_PRIORITY)
-    return Draft(
-        job_id, queue, priority, text, rules, callback=name, args=args, kwargs=kwargs, meta=meta, options=given
-    )
+    return Draft(job_id, queue, priority, text, rules, (name, tuple(args), kwargs, meta, given))
 
 
 def _with_defaults(spec: dict[Any, Any], name: str, settings: Settings) -> dict[Any, Any]:

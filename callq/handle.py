@@ -6,6 +6,8 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
+
 from callq import bodies, codec, durations, info, options, plugins, signing
 from callq.durations import Duration
 from callq.errors import InvalidJob, JobCancelled, JobFailed, JobNotFound, JobStateError, ResultTimeout
@@ -48,15 +50,12 @@ def _pauses() -> Iterator[float]:
         pause = min(pause * 1.5, 0.1)
 
 
-class Handle(Unawaited):
+class Handle(Struct, Unawaited, eq=False, gc=False):
     """`duplicate` is true if the push met a twin, in which case this is the job that won."""
 
-    __slots__ = ("_client", "duplicate", "id")
-
-    def __init__(self, client: "Client", id: str, duplicate: bool = False) -> None:
-        self._client = client
-        self.id = id
-        self.duplicate = duplicate
+    _client: "Client"
+    id: str
+    duplicate: bool = False
 
     def _record(self, *parts: Part) -> Record:
         record = self._client.records([self.id], parts).get(self.id)

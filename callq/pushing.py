@@ -1,5 +1,6 @@
 """One push: the hooks around it, and the calls that store its jobs."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -17,20 +18,30 @@ from callq.stores.refusals import unknown_parent
 if TYPE_CHECKING:
     from callq.client import Client
 
-
-def plain_write(store: Any, token: str, jobs: Sequence[NewJob]) -> dict[int, str]:
-    return store.push(token, jobs)  # type: ignore[no-any-return]
-
-
 _announced: set[str] = set()
 # The sends that a filter is holding back, as for a commit, by their jobs' ids.
 _held: WeakValueDictionary[str, object] = WeakValueDictionary()
 
 
-def announce_default_store(path: str) -> None:
-    if path not in _announced and sys.stderr:
-        _announced.add(path)
-        print(f"callq: jobs go to SQLite in {path}. For Redis, set CALLQ_URL=redis://localhost:6379/0", file=sys.stderr)
+def plain_write(store: Any, token: str, jobs: Sequence[NewJob]) -> dict[int, str]:
+    return store.push(token, jobs)  # type: ignore[no-any-return]
+
+
+def push_bare(client: "Client", job: Any) -> Handle | None:
+    """The two-line use on a server, which is a tenth faster without `Push`. None if there is more to do than that."""
+    link, settings = client.link, client.settings
+    if hooks.registry or settings.plugins or link.observer or not link.address.is_server:
+        return None
+    if not (draft := drafts.bare(job, settings, os.urandom(16).hex())):
+        return None
+    hooks.counts["callq/before_push"] += 1
+    try:
+        link.write(plain_write, (draft,))
+    except Exception as error:
+        _report(error, [draft], [draft])
+        raise
+    hooks.counts["callq/after_push"] += 1
+    return Handle(client, draft.id)
 
 
 class Push:
@@ -38,40 +49,43 @@ class Push:
 
     def __init__(self, client: "Client", jobs: Iterable[Any], keywords: Mapping[str, Any], write: Write) -> None:
         self._client = client
+        self._link = link = client.link
         self._write = write
-        self._drafts: list[Draft] = []
-        settings, filtered = client.settings, hooks.heard("callq/job")
-        is_limited = not client.link.address.kind.is_store
-        for job in jobs:
-            spec = job
+        checked: list[Draft] = []
+        self._drafts = checked
+        settings, is_filtered, is_limited = client.settings, hooks.heard("callq/job"), not link.address.kind.is_store
+        ids: list[str] = []
+        for spec in jobs:
+            # Drawn in growing blocks, as each draw is a system call.
+            ids = ids or os.urandom(16 * (min(len(checked), 500) or 1)).hex(" ", 16).split()
+            job_id = ids.pop()
             try:
-                spec = drafts.as_dict(job, keywords)
-                draft = drafts.draft(_filter(spec) if filtered else spec, settings)
+                if keywords or is_filtered or not (draft := drafts.bare(spec, settings, job_id)):
+                    spec = drafts.as_dict(spec, keywords)
+                    draft = drafts.draft(_filter(spec) if is_filtered else spec, settings, job_id)
                 if is_limited:
-                    client.link.read(methodcaller("check", draft))
-                self._drafts.append(draft)
+                    link.read(methodcaller("check", draft))
             except Exception as error:
                 hooks.fire("callq/push_exception", error, spec, logged=True)
-                if self._drafts and isinstance(error, InvalidJob):
-                    raise InvalidJob(f"jobs[{len(self._drafts)}]: {error} No job was stored.") from None
+                if checked and isinstance(error, InvalidJob):
+                    raise InvalidJob(f"jobs[{len(checked)}]: {error} No job was stored.") from None
                 raise
-        self.handles = [Handle(client, draft.id) for draft in self._drafts]
+            draft.handle = Handle(client, job_id)
+            checked.append(draft)
 
     def send(self) -> list[Handle]:
-        together: Sequence[int] = range(len(self._drafts))
-        wrapped = []
-        if hooks.announce("callq/before_push", len(together)) or hooks.heard("callq/send"):
-            sends = [self._wrap(index) for index in together]
-            together = [index for index, send in enumerate(sends) if send is None]
-            wrapped = [send for send in sends if send]
-        self._store(together)
-        for send in wrapped:
-            send()
-        return self.handles
+        if hooks.announce("callq/before_push", len(self._drafts)) or hooks.heard("callq/send"):
+            sends = [self._wrap(draft) for draft in self._drafts]
+            self._store([draft for draft, send in zip(self._drafts, sends, strict=True) if send is None])
+            for send in filter(None, sends):
+                send()
+        else:
+            self._store(self._drafts)
+        return [draft.handle for draft in self._drafts]
 
-    def _wrap(self, index: int) -> Callable[[], object] | None:
+    def _wrap(self, draft: Draft) -> Callable[[], object] | None:
         """Run the hooks that come before the store. Returns what a filter put in place of the send, if one did."""
-        job, own = self._drafts[index].view(), partial(self._store, [index])
+        job, own = draft.view(), partial(self._store, [draft])
         try:
             hooks.run("callq/before_push", job)
             # A push in the application's transaction, or a schedule's, must be written now or not at all.
@@ -79,81 +93,80 @@ class Push:
             if not callable(send):
                 raise InvalidJob(f'Cannot push {job.callback}: a "callq/send" filter must return something to call.')
             if send is not own:
-                self._check_parents([index])
+                self._check_parents([draft])
                 _held[job.id] = own
         except Exception as error:
             hooks.fire("callq/push_exception", error, job, logged=True)
             raise
         return None if send is own else send
 
-    def _store(self, indexes: Sequence[int]) -> None:
-        client, every = self._client, self._drafts
-        if client.link.address.is_default and indexes:
-            announce_default_store(client.link.address.path[1:])
-        if client.link.address.scheme == "sync":
+    def _store(self, jobs: Sequence[Draft]) -> None:
+        address = self._link.address
+        if address.is_default and jobs:
+            _announce_default_store(address.path[1:])
+        if address.scheme == "sync":
             from callq import sync
 
-            steps = [(every[index], partial(self._call, [index]), partial(self._stored, [index])) for index in indexes]
-            sync.run(client, steps)
+            sync.run(self._client, [(job, partial(self._call, [job]), partial(self._stored, [job])) for job in jobs])
             return
-        calls = [indexes] if len(indexes) == 1 else list(in_calls(indexes, lambda index: len(every[index].body)))
+        calls = [jobs] if len(jobs) == 1 else list(in_calls(jobs, lambda job: len(job.body)))
         # The application's transaction may hold parents that no other connection sees, and it can be rolled back.
         if len(calls) > 1 and self._write is plain_write:
-            self._check_parents(indexes)
-        for run in calls:
-            self._call(run)
-            self._stored(run)
+            self._check_parents(jobs)
+        for batch in calls:
+            self._call(batch)
+            self._stored(batch)
 
-    def _check_parents(self, indexes: Sequence[int]) -> None:
+    def _check_parents(self, jobs: Sequence[Draft]) -> None:
         """A store checks them too, but too late for a send that is held back, or that follows one already stored."""
-        rules = filter(None, (self._drafts[index].rules for index in indexes))
-        parents = list({parent for each in rules for parent in each.parents if parent not in _held})
+        parents = list({parent for job in jobs if job.rules for parent in job.rules.parents if parent not in _held})
         known = self._client.records(parents, ()) if parents else {}
         for parent in parents:
             if parent not in known:
                 raise unknown_parent(parent)
 
-    def _call(self, indexes: Sequence[int]) -> None:
-        while indexes:
-            batch = [self._drafts[index] for index in indexes]
-            try:
-                twins = self._client.link.write(lambda store, token: self._write(store, token, batch))  # noqa: B023
-            except Exception as error:
-                if isinstance(error, StoreError):
-                    error.args = (f"{error} {self._fate(indexes, error.maybe_stored)}",)
-                for draft in batch:
-                    hooks.fire("callq/push_exception", error, draft.view(), logged=True)
-                raise
-            indexes = [indexes[at] for at, twin in twins.items() if self._meet_twin(indexes[at], twin)]
+    def _call(self, batch: Sequence[Draft]) -> None:
+        try:
+            while batch and (twins := self._link.write(self._write, batch)):
+                batch = [batch[index] for index, twin in twins.items() if self._meet_twin(batch[index], twin)]
+        except Exception as error:
+            _report(error, batch, self._drafts)
+            raise
 
-    def _meet_twin(self, index: int, twin: str) -> bool:
+    def _meet_twin(self, draft: Draft, twin: str) -> bool:
         """Take the twin's id. Returns whether to go again: a debounced job replaces its twin under that id."""
-        draft, handle = self._drafts[index], self.handles[index]
-        handle.id, handle.duplicate = twin or drafts.new_id(), bool(twin)
+        draft.handle.id, draft.handle.duplicate = twin or os.urandom(16).hex(), bool(twin)
         if draft.rules and draft.rules.debounce:
-            draft.rename(handle.id, self._client.settings)
+            draft.rename(draft.handle.id, self._client.settings)
             return True
         return False
 
-    def _fate(self, indexes: Sequence[int], maybe: bool) -> str:
-        if len(self._drafts) == 1:
-            return f"The job may have been stored, as {self._drafts[0].id}." if maybe else "The job was not stored."
-        doubt = f", the next {len(indexes):,} may have been stored," if maybe else ""
-        return (
-            f"Of {len(self._drafts):,} jobs, the first {indexes[0]:,} were stored{doubt} and the rest were not stored."
-        )
-
-    def _stored(self, indexes: Sequence[int]) -> None:
-        observer = self._client.link.observer
+    def _stored(self, batch: Sequence[Draft]) -> None:
+        observer = self._link.observer
         if not observer and not hooks.heard("callq/after_push"):
-            hooks.announce("callq/after_push", len(indexes))
+            hooks.announce("callq/after_push", len(batch))
             return
-        for index in indexes:
-            draft, handle = self._drafts[index], self.handles[index]
-            if not handle.duplicate or (draft.rules and draft.rules.debounce):
+        for draft in batch:
+            if not draft.handle.duplicate or (draft.rules and draft.rules.debounce):
                 if observer:
                     observer(draft)
                 hooks.fire("callq/after_push", draft.view(), logged=True)
+
+
+def _report(error: Exception, batch: Sequence[Draft], every: list[Draft]) -> None:
+    """Add to the error what became of the jobs, and tell the hooks."""
+    if isinstance(error, StoreError):
+        if len(every) > 1:
+            doubt = f", the next {len(batch):,} may have been stored," if error.maybe_stored else ""
+            stored = every.index(batch[0])
+            fate = f"Of {len(every):,} jobs, the first {stored:,} were stored{doubt} and the rest were not stored."
+        elif error.maybe_stored:
+            fate = f"The job may have been stored, as {batch[0].id}."
+        else:
+            fate = "The job was not stored."
+        error.args = (f"{error} {fate}",)
+    for draft in batch:
+        hooks.fire("callq/push_exception", error, draft.view(), logged=True)
 
 
 def _filter(spec: dict[Any, Any]) -> dict[Any, Any]:
@@ -163,3 +176,9 @@ def _filter(spec: dict[Any, Any]) -> dict[Any, Any]:
     if not isinstance(filtered, dict):
         raise InvalidJob(f'A "callq/job" filter returned {type(filtered).__name__}. It must return the job\'s dict.')
     return filtered
+
+
+def _announce_default_store(path: str) -> None:
+    if path not in _announced and sys.stderr:
+        _announced.add(path)
+        print(f"callq: jobs go to SQLite in {path}. For Redis, set CALLQ_URL=redis://localhost:6379/0", file=sys.stderr)

@@ -27,7 +27,7 @@ class Schedule:
         self, name: str | None, job: dict[Any, Any], catch_up: int, overlap: bool, timezone: str | None
     ) -> None:
         self.job = job
-        self.callback = drafts.draft(job, Settings(max_job_size=2**31)).callback
+        self.callback = drafts.draft(job, Settings(max_job_size=2**31)).view().callback
         self.name = self.callback if name is None else name
         self.overlap = overlap
         self._timetable = Timetable()

@@ -4,6 +4,7 @@ import heapq
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, zip_longest
+from operator import methodcaller
 from typing import Any, get_args
 
 from msgspec import Struct, json, structs
@@ -79,7 +80,7 @@ class Page(Struct):
 
 def _queue_records(client: Client, state: State, queue: str, parts: Sequence[Part], size: int) -> Iterator[Record]:
     last = None
-    while page := client.link.read(lambda store: store.scan(state, queue, last, size, parts)):  # noqa: B023
+    while page := client.link.read(methodcaller("scan", state, queue, last, size, parts)):
         yield from page
         last, size = page[-1], min(size * 4, STEP)
 

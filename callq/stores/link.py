@@ -58,8 +58,8 @@ class Link:
     def read(self, call: Callable[[Any], T]) -> T:
         return self.write(lambda store, _: call(store))
 
-    def write(self, call: Callable[[Any, str], T]) -> T:
-        """Run `call(store, token)`, and again with the same token for as long as the store is briefly away."""
+    def write(self, call: Callable[..., T], *args: Any) -> T:
+        """Run `call(store, token, *args)`, and again with the same token for as long as the store is briefly away."""
         if self._outage and _asked_at.get() < self._gave_up_at:
             # Its time went while the calls before it tried.
             raise StoreUnavailable(self._outage)
@@ -71,16 +71,25 @@ class Link:
             sender = self._idle.pop()
         except IndexError:
             sender = Sender(self.open())
-        try:
-            result = _persist(call, sender.store, sender.token(), self.address.kind.is_store)
-        except BaseException as error:
-            if isinstance(error, StoreUnavailable):
-                self._gave_up_at, self._outage = time.monotonic(), str(error)
-            # A reply may still be on its way, and the next call must not take it for its own.
-            sender.store.close()
-            raise
-        self._idle.append(sender)
-        return result
+        token, began, pause, maybe_stored = sender.token(), time.monotonic(), 0.0, False
+        while True:
+            try:
+                result = call(sender.store, token, *args)
+            except BaseException as error:
+                # A reply may still be on its way, and the next call must not take it for its own.
+                sender.store.close()
+                if isinstance(error, StoreError):
+                    error.maybe_stored = maybe_stored = maybe_stored or error.maybe_stored
+                if not isinstance(error, StoreUnavailable) or (maybe_stored and not self.address.kind.is_store):
+                    raise
+                if time.monotonic() + pause > began + LAST_ATTEMPT:
+                    self._gave_up_at, self._outage = time.monotonic(), str(error)
+                    raise
+            else:
+                self._idle.append(sender)
+                return result
+            time.sleep(pause)
+            pause = min(pause * 2 + 0.02, 0.5)
 
     def close(self) -> None:
         _close(self._idle, self._pid)
@@ -95,22 +104,6 @@ async def off_the_loop(work: Callable[[], T]) -> T:
         return await asyncio.to_thread(work)
     finally:
         _asked_at.reset(token)
-
-
-def _persist(call: Callable[[Any, str], T], store: Broker, token: str, may_resend: bool) -> T:
-    give_up = time.monotonic() + LAST_ATTEMPT
-    pause = 0.0
-    maybe_stored = False
-    while True:
-        try:
-            return call(store, token)
-        except StoreError as error:
-            error.maybe_stored = maybe_stored = maybe_stored or error.maybe_stored
-            may_repeat = isinstance(error, StoreUnavailable) and (may_resend or not maybe_stored)
-            if not may_repeat or time.monotonic() + pause > give_up:
-                raise
-        time.sleep(pause)
-        pause = min(pause * 2 + 0.02, 0.5)
 
 
 def _close(idle: list[Sender], pid: int) -> None:

@@ -28,6 +28,7 @@ class Address:
         if self.scheme not in BY_SCHEME:
             raise self.error(f'has the unknown scheme "{self.scheme}". {suggestion(self.scheme, BY_SCHEME)}')
         self.kind = BY_SCHEME[self.scheme]
+        self.is_server = self.kind.is_store and self.scheme not in ("sqlite", "sync")
         # No other process can reach it.
         self.is_private = self.scheme == "memory" or self.url.startswith("sqlite:///:memory:")
         try:

@@ -38,7 +38,7 @@
 
 local call, prefix = redis.call, KEYS[1]
 local meta = call('HMGET', prefix .. 'meta', 'format', 'seq', 'skew', 'restarts', 'squeeze', 'ending')
-if meta[1] and tonumber(meta[1]) > FORMAT then
+if meta[1] and meta[1] + 0 > FORMAT then
   return redis.error_reply('CALLQ_FORMAT ' .. meta[1])
 end
 local clock = call('TIME')
@@ -52,8 +52,8 @@ end
 -- Take `count` seqs, and return the one before the first. They rise even if the clock falls.
 local function reserve(count)
   local last = math.max(tonumber(meta[2]) or 0, now * 1000)
-  meta[2] = last + count
-  call('HSET', prefix .. 'meta', 'seq', digits(meta[2]))
+  meta[2] = digits(last + count)
+  call('HSET', prefix .. 'meta', 'seq', meta[2])
   if not meta[1] then
     call('HSET', prefix .. 'meta', 'format', FORMAT)
   end
@@ -75,15 +75,14 @@ end
 local token, receipt, sequence = ARGV[1], nil, nil
 local function repeated()
   local sender
-  sender, sequence = token:match('(.*):(.*)')
+  sender, sequence = token:match('([^:]*):(.*)')
   receipt = prefix .. 'sender:' .. sender
   local last = call('GET', receipt)
   if last then
-    local gap = last:find(' ', 1, true)
-    local seen = last:sub(1, gap - 1)
+    local seen, reply = last:match('(%d+) (.*)')
     if seen == sequence then
-      return last:sub(gap + 1)
-    elseif tonumber(seen) > tonumber(sequence) then
+      return reply
+    elseif seen + 0 > sequence + 0 then
       error('this write was overtaken by a later one')
     end
   end

@@ -5,13 +5,12 @@ if repeated() then
   return 0
 end
 local queue, priority = ARGV[2], ARGV[3]
-local origin = priority .. ' ' .. queue
-local last = reserve((#ARGV - 3) / 2)
-local origins, places, format = {0, 0}, {0, 0}, string.format
-for i = 2, #ARGV - 3, 2 do
-  local id, seq = ARGV[i + 2], format('%d', last + i / 2)
-  origins[i - 1], origins[i] = id, seq .. origin
-  places[i - 1], places[i] = priority, seq .. id
+local origin, last = priority .. ' ' .. queue, reserve((#ARGV - 3) / 2)
+-- Copies, so that they have their size and their ids from the start.
+local origins, places, format = {unpack(ARGV, 4)}, {unpack(ARGV, 4)}, string.format
+for i = 2, #origins, 2 do
+  local seq = format('%d', last + i / 2)
+  origins[i], places[i - 1], places[i] = seq .. origin, priority, seq .. origins[i - 1]
 end
 call('HSET', prefix .. 'bodies', unpack(ARGV, 4))
 call('HSET', prefix .. 'origins', unpack(origins))
