@@ -1,4 +1,4 @@
--- needs: base jobs flow
+-- needs: base counts jobs flow
 -- Go on telling children how their parents ended. Returns 1 while there are more.
 
 if has_ending then

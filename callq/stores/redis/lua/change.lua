@@ -1,4 +1,4 @@
--- needs: base jobs flow
+-- needs: base counts jobs flow
 -- Retry, cancel or delete jobs. ARGV: token, the change, the one state that it may apply to or "", then ids.
 
 local changes = {}

@@ -1,6 +1,5 @@
 -- Take ready jobs under a lease, queue by queue in turn.
 
-local PLAIN_PLACE, SMALL = 48, 1024
 -- For the reply: each job's id; its place if it is plain, else "id tries lost at"; and each run's queue and length.
 local taken, rows, runs = {}, {}, {}
 
@@ -16,41 +15,6 @@ local function add_job(job)
   taken[#taken + 1] = job.id
   rows[#rows + 1] = table.concat({job.id, job.tries, job.lost, job.at or job.seq}, ' ')
   add_run(job.queue, 1)
-end
-
--- The queues to serve, in the order of their turns.
-local function lineup(claim)
-  local paused, flat = {}, claim.force and {} or call('HGETALL', prefix .. 'paused')
-  for i = 1, #flat, 2 do
-    paused[flat[i]] = flat[i + 1]
-  end
-  local names, start = claim.queues, 0
-  if #names == 0 then
-    -- Each active queue yields a job, so a page is enough; the spare ones stand in for those that do not.
-    local page = paused[''] == '1' and '-1' or digits(claim.limit + #flat + 16)
-    local from, to = claim.left > 0 and '[' or '(', claim.left > 0 and '(' or '['
-    names = call('ZRANGEBYLEX', prefix .. 'active', from .. claim.last, '+', 'LIMIT', '0', page)
-    if #names ~= tonumber(page) and claim.last ~= '' then
-      for _, name in ipairs(call('ZRANGEBYLEX', prefix .. 'active', '-', to .. claim.last, 'LIMIT', '0', page)) do
-        names[#names + 1] = name
-      end
-    end
-  else
-    for i, name in ipairs(names) do
-      start = name == claim.last and i - math.min(claim.left, 1) or start
-    end
-  end
-  local lines = {}
-  for step = 0, #names - 1 do
-    local i = (start + step) % #names + 1
-    local queue, share = names[i], claim.shares[i] or claim.shares[1] or 0
-    if (paused[queue] or paused['']) ~= '1' then
-      share = share > 0 and share or MAX_JOBS
-      local turn = queue == claim.last and claim.left > 0 and claim.left or share
-      lines[#lines + 1] = {queue = queue, share = share, turn = turn, page = {}, used = 0, read = 0}
-    end
-  end
-  return lines
 end
 
 local function start(job)
@@ -74,7 +38,7 @@ end
 
 -- Take the plain jobs at the head of a line's page, up to `most`. Returns how many.
 local function start_plain(line, most)
-  line.status = line.status or 'running 0 0 - ' .. NOW .. ' ' .. token .. ' ' .. line.queue .. '\n'
+  line.status = line.status or running_status(line.queue)
   local places, states = pending(removals, 'ZREM', 'ready:' .. line.queue), pending(additions, 'HSET', 'states')
   local page, used, status, sub = line.page, line.used, line.status, string.sub
   local count, all, p, s = 0, #taken, #places, #states
@@ -104,6 +68,9 @@ end
 
 local function claim_jobs(claim)
   local lines = lineup(claim)
+  for _, line in ipairs(lines) do
+    line.page, line.used, line.read = {}, 0, 0
+  end
   local limit, suspects, room, alive, expired = claim.limit, claim.suspects, MAX_BYTES, #lines, 0
 
   -- Returns whether the job was taken.
@@ -176,8 +143,7 @@ local function claim_jobs(claim)
   end
   count_plain(lines)
   if #taken > 0 then
-    call('HSET', prefix .. 'lease:' .. token, 'ids', table.concat(taken, ' '))
-    extend(token)
+    extend(token, 'ids', table.concat(taken, ' '))
   end
   commit()
 end

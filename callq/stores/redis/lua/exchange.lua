@@ -1,7 +1,6 @@
--- needs: base jobs flow settle upkeep claim
+-- needs: base counts turns step jobs flow settle upkeep claim
 -- A worker's round trip. ARGV: token, the request as JSON, then the results, errors and bodies that it numbers.
 
-local before = repeated()
 local full = ask.upkeep and redis.pcall('SET', prefix .. 'probe', '').err
 write_even_if_full()
 if full then

@@ -1,4 +1,4 @@
--- needs: base jobs describe
+-- needs: base counts jobs describe
 -- ARGV: the parts, then ids.
 
 return describe(load({unpack(ARGV, 2)}))

@@ -1,14 +1,8 @@
 -- Jobs as tables. To change one, call edit(job) and set its fields; flush() then moves it between the indexes.
 
-local NOW = digits(now)
 local ENDED = {done = true, failed = true, cancelled = true}
 local loaded, edited, throttles = {}, {}, {}
 local removals, additions, tallies, touched = {}, {}, {}, {}
-
--- At maxmemory, Redis checks only a script's first write, and lets a removal through.
-local function write_even_if_full()
-  call('DEL', prefix .. 'probe')
-end
 
 -- `unpack` fails near 8,000 values.
 local function in_parts(command, key, values)
@@ -154,13 +148,8 @@ local function flush()
   end
   for key, fields in pairs(tallies) do
     for field, change in pairs(fields) do
-      if change ~= 0 and call('HINCRBY', prefix .. key, field, digits(change)) <= 0 then
-        if key == 'running' then
-          call('HDEL', prefix .. key, field)
-        else
-          call('DEL', prefix .. key)
-          call('ZREM', prefix .. 'leases', key:sub(7))
-        end
+      if change ~= 0 then
+        add_count(key, field, digits(change))
       end
     end
   end

@@ -1,6 +1,5 @@
 -- Store outcomes and renew leases, for the owner only.
 
-local ask = cjson.decode(ARGV[2])
 local reply = {now = now, restarts = tonumber(meta[4])}
 
 local function note(list, value)
@@ -62,7 +61,7 @@ local function settle_plain(lease, ids)
     local status = states[i] or ''
     local group = groups[status]
     if not group then
-      local started, holder, queue = status:match('^running 0 0 %- (%d+) (%S+) ([^\n]*)\n$')
+      local started, holder, queue = status:match(RUNNING_PLAIN)
       group = holder == lease and {started = started, queue = queue} or others
       groups[status] = group
     end
@@ -70,7 +69,7 @@ local function settle_plain(lease, ids)
   end
   for _, group in pairs(groups) do
     if group ~= others then
-      local status = 'done 1 0 ' .. NOW .. '000 ' .. group.started .. ' - ' .. group.queue .. '\n'
+      local status = done_status(group.started, group.queue)
       local fields, members = {}, {}
       for i = 1, #group do
         fields[2 * i - 1], fields[2 * i] = group[i], status
@@ -101,11 +100,6 @@ local function settle_all()
       settle(job, ask.settle[i])
     end
   end
-end
-
-local function extend(lease)
-  call('ZADD', prefix .. 'leases', digits(now + ask.lease), lease)
-  call('HSET', prefix .. 'lease:' .. lease, 'length', digits(ask.lease), 'marked', '0', 'stopping', ask.stopping and '1' or '0')
 end
 
 local function renew()

@@ -1,13 +1,5 @@
 -- Due jobs, lapsed leases and old history, each in bounded steps.
 
--- On a full Redis the history shrinks to this for a minute, so that draining frees memory.
-local SQUEEZED = 1000
-
-local function next_timer()
-  local first = call('ZRANGE', prefix .. 'timers', '0', '0', 'WITHSCORES')
-  return tonumber(first[2])
-end
-
 local function run_timers()
   local members, ids = call('ZRANGEBYSCORE', prefix .. 'timers', '-inf', NOW, 'LIMIT', '0', MAX_JOBS), {}
   for i, member in ipairs(members) do
@@ -60,8 +52,7 @@ local function recover()
 end
 
 local function trim_recent(budget, by_age)
-  local most = (tonumber(meta[5]) or 0) > now and SQUEEZED or HISTORY
-  local excess = call('LLEN', prefix .. 'recent') - most
+  local excess = excess_history()
   if excess <= 0 and not by_age then
     return
   end

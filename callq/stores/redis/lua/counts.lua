@@ -1,0 +1,20 @@
+-- What every change to a stored job needs.
+
+local NOW = digits(now)
+
+-- At maxmemory, Redis checks only a script's first write, and lets a removal through.
+local function write_even_if_full()
+  call('DEL', prefix .. 'probe')
+end
+
+-- Count a queue's running jobs, or a lease's. Each goes with its last job.
+local function add_count(key, field, change)
+  if call('HINCRBY', prefix .. key, field, change) > 0 then
+    return
+  elseif key == 'running' then
+    call('HDEL', prefix .. key, field)
+  else
+    call('DEL', prefix .. key)
+    call('ZREM', prefix .. 'leases', key:sub(7))
+  end
+end
