@@ -69,6 +69,13 @@ class Server:
     def close(self) -> None:
         self._driver.close()
 
+    def forked(self) -> None:
+        """This is a job's child."""
+        # multiprocessing ends its children with SIGTERM, which they must not shrug off.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # A job that returns on both sides must be answered for once.
+        self._write, self._writing = lambda _: os._exit(0), threading.RLock()
+
     def obey(self, order: object) -> None:
         if isinstance(order, Notice):
             self._run(order.ticket, *self.notice(order))
@@ -194,18 +201,8 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     orders, answers = map(int, sys.argv[-2:])
     del sys.argv[1:]
-    pid = os.getpid()
-
-    def write(line: bytes) -> int:
-        # A job that forks, and returns on both sides, must be answered for once.
-        if os.getpid() != pid:
-            os._exit(0)
-        return os.write(answers, line)
-
     for descriptor in orders, answers:
         os.set_inheritable(descriptor, False)
-    # multiprocessing ends its children with SIGTERM, which they must not shrug off.
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     for stream in sys.stdout, sys.stderr:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     show_logs()
@@ -219,4 +216,6 @@ def main() -> None:
         settings = pickle.loads(setup.settings)
         sources.inherit(settings)
         sys.path[:] = setup.path
-        server_for(settings, write, setup.slots).serve(lines, tidy=True)
+        server = server_for(settings, partial(os.write, answers), setup.slots)
+        os.register_at_fork(after_in_child=server.forked)
+        server.serve(lines, tidy=True)
