@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 
 from callq import plugins, sources
 from callq.errors import PluginError, SettingsError, suggestion
+from callq.hooks import Hook
 from callq.settings import CHECKS, Settings
 
 _ADDERS = ("add_action", "add_filter", "action", "filter")
@@ -54,6 +55,10 @@ def _read(path: str | None) -> tuple[str, list[str]]:
     return (ast.get_docstring(tree) or "").partition("\n")[0], sorted(hooks)
 
 
+def _is_from(hook: Hook, module: str) -> bool:
+    return f"{getattr(hook.callback, '__module__', '')}.".startswith(f"{module}.")
+
+
 def list_plugins(settings: Settings) -> list[Plugin]:
     """The active plugins, which this loads, then the available ones."""
     folder, installed = plugins.in_folder(settings.root), plugins.installed()
@@ -67,7 +72,9 @@ def list_plugins(settings: Settings) -> list[Plugin]:
         if plugin.active:
             try:
                 plugins.load(structs.replace(settings, plugins=(name,)))
-                plugin.hooks = sorted({hook.name for hook in plugins.active[name]}) or plugin.hooks
+                # One that the application imported first, as Django does, added none as it was loaded.
+                added = plugins.active[name] or [hook for hook in plugins.every_hook() if _is_from(hook, module)]
+                plugin.hooks = sorted({hook.name for hook in added}) or plugin.hooks
             except PluginError as error:
                 plugin.error = str(error)
         found.append(plugin)
@@ -83,7 +90,7 @@ def set_active(name: str, active: bool, settings: Settings) -> tuple[str, bool]:
         raise SettingsError("CALLQ_PLUGINS is set, and wins over the settings file. Change or unset it instead.")
     if active:
         plugins.load(structs.replace(settings, plugins=(name,)))
-    path = sources.find_file() or os.path.join(settings.root, sources.FILES[0])
+    path = sources.find_file(settings.root) or os.path.join(settings.root, sources.FILES[0])
     original = b""
     with suppress(FileNotFoundError), open(path, "rb") as file:
         original = file.read()

@@ -59,7 +59,7 @@ def load(settings: Settings) -> None:
                     _load(name, settings.root)
 
 
-def _every_hook() -> list[hooks.Hook]:
+def every_hook() -> list[hooks.Hook]:
     return [hook for entries in list(hooks.registry.values()) for hook in entries]
 
 
@@ -92,6 +92,6 @@ def _load(name: str, root: str) -> None:
         _loading.discard(name)
     for hook in _added_before.get(target, ()):
         hooks.register(hook)
-    added = [hook for hook in _every_hook() if hook not in before.get(hook.name, ())]
+    added = [hook for hook in every_hook() if hook not in before.get(hook.name, ())]
     active[name] = added
     _added_before.setdefault(target, added)

@@ -1,5 +1,6 @@
 """What can be set, its default, and the check that turns a flag, a variable or a TOML value into it."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from reprlib import repr as brief
@@ -18,6 +19,12 @@ def _text(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError(f"must be text, not {type(value).__name__}")
     return value
+
+
+def _folder(value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.path.isdir(value):
+        raise ValueError(f"must be a folder that exists, not {brief(value)}")
+    return str(os.path.realpath(value))
 
 
 def _count(value: object, least: int = 0, most: int = 2**31 - 1) -> int:
@@ -135,6 +142,7 @@ def _job_defaults(value: object) -> dict[str, dict[str, Any]]:
 class Settings(Struct, frozen=True, kw_only=True):
     """Resolved settings. Durations are seconds, and sizes bytes."""
 
+    root: Annotated[str, _folder] = ""
     url: Annotated[str, _text] = ""
     password: Annotated[str, _text] = ""
     namespace: Annotated[str, _namespace] = "callq"
@@ -171,8 +179,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     quiet: Annotated[bool, _flag] = False
     log_format: Annotated[str, _log_format] = "text"
 
-    # These two are found, not set.
-    root: str = ""
+    # Where each value came from.
     sources: dict[str, str] = {}
 
     holds_secrets: ClassVar[bool] = True

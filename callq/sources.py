@@ -36,10 +36,10 @@ def layer(values: Mapping[str, Any], source: str) -> Layer:
 
 def resolve(*layers: Layer) -> Settings:
     """The settings, with each given layer winning over those before it."""
-    settings = process.inherited or _discover()
-    for given in layers:
-        settings = apply(settings, given)
-    return settings
+    merged = {name: entry for given in layers for name, entry in given.items()}
+    start = (layer({"root": os.environ.get("CALLQ_ROOT") or None}, "CALLQ_ROOT") | merged).get("root")
+    settings = process.inherited or _discover(start[0] if start else os.getcwd())
+    return apply(settings, merged | {"root": (settings.root, start[1] if start else "default")})
 
 
 def inherit(settings: Settings) -> None:
@@ -52,9 +52,9 @@ def apply(settings: Settings, given: Layer) -> Settings:
     return structs.replace(settings, sources=sources, **{name: value for name, (value, _) in given.items()})
 
 
-def find_file() -> str | None:
-    """The nearest settings file, upward from the current folder."""
-    folder, below = os.getcwd(), None
+def find_file(folder: str) -> str | None:
+    """The nearest settings file, upward from the folder."""
+    below = None
     while folder != below:
         for name in FILES:
             if os.path.isfile(path := os.path.join(folder, name)):
@@ -63,15 +63,17 @@ def find_file() -> str | None:
     return None
 
 
-def _discover() -> Settings:
-    path = find_file()
+def _discover(folder: str) -> Settings:
+    path = find_file(folder)
     found = layer({"url": os.environ.get("REDIS_URL") or None}, "REDIS_URL")
     if path:
-        found |= layer(_read(path), path)
+        found |= layer(table := _read(path), path)
+        if "root" in table:
+            raise SettingsError(f"{path}: root says where to look for this file, so it cannot be set here. Remove it.")
     for name in CHECKS:
         variable = f"CALLQ_{name.upper()}"
         found |= layer({name: os.environ.get(variable) or None}, variable)
-    return apply(Settings(root=os.path.dirname(path) if path else os.getcwd()), found)
+    return structs.replace(apply(Settings(), found), root=os.path.dirname(path) if path else folder)
 
 
 def _read(path: str) -> dict[str, Any]:

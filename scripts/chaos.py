@@ -53,7 +53,7 @@ def settle_down(client):
     while time.monotonic() < changed_at + PATIENCE:
         queues = admin.status(client=client).queues
         if not any(queue.ready + queue.scheduled + queue.running for queue in queues):
-            retried += (count := admin.retry(admin.Filter(text='"kind":"lost"'), client=client).count)
+            retried += (count := admin.retry(admin.Filter(text="Lost 3 times"), client=client).count)
             if not count and not any(queue.blocked for queue in queues):
                 break
         if (counts := [(queue.ready, queue.blocked, queue.done) for queue in queues]) != last:

@@ -3,11 +3,12 @@
 import heapq
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice, zip_longest
 from operator import methodcaller
 from typing import Any, get_args
 
-from msgspec import Struct, json, structs
+from msgspec import Struct, structs
 
 from callq import api, bodies, callables, info, options
 from callq.admin.queues import overview_of, status
@@ -16,6 +17,7 @@ from callq.errors import JobNotFound, SettingsError, suggestion
 from callq.handle import not_found
 from callq.info import JobInfo
 from callq.stores.contract import Part, Record
+from callq.text import SHORT_ID
 from callq.tries import ENDED, STATES, State
 
 # Jobs are read and changed this many at a time, so that no call holds the store for long.
@@ -25,7 +27,7 @@ ORDER: tuple[State, ...] = ("running", "failed", "ready", "scheduled", "blocked"
 
 
 class Filter(Struct, frozen=True, kw_only=True):
-    """Which jobs. `callback` is a name or a glob; `text` is looked for in the stored job and its errors.
+    """Which jobs. `callback` is a name or a glob; `text` is looked for in its name, values and errors.
 
     `as_of` is set by `so_far`.
     """
@@ -57,9 +59,31 @@ class Filter(Struct, frozen=True, kw_only=True):
             return False
         if not self.text:
             return True
-        stored = b" ".join([record.id.encode(), record.body, *record.errors]).decode(errors="replace").lower()
-        # As typed, to find a piece of the JSON; and as JSON spells it, to find a quote or a backslash in a value.
-        return any(form.lower() in stored for form in (self.text, json.encode(self.text).decode()[1:-1]))
+        wanted = self.text.lower()
+        if len(wanted) >= SHORT_ID and record.id.startswith(wanted):
+            return True
+        return any(wanted in text.lower() for text in _texts(record))
+
+
+def _texts(record: Record) -> Iterator[str]:
+    """What a person would search: never the stored form, whose field names and random digits match by chance."""
+    body = bodies.preview(record.body)
+    yield body.callback
+    for failure in info.failures(record):
+        yield from (failure.summary, failure.traceback)
+    for name, value in [*(("", arg) for arg in body.args), *body.kwargs.items(), *body.meta.items()]:
+        yield from _leaves(value)
+        # As it is shown. Python refuses to spell out a huge integer.
+        with suppress(ValueError):
+            yield f"{name}={value!r}"
+
+
+def _leaves(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    elif not isinstance(value, int):
+        yield str(value)
 
 
 def so_far(which: Filter, *, client: Client | None = None) -> Filter:
@@ -112,6 +136,12 @@ def _failed(client: Client) -> Iterator[Record]:
     return records_of(client, Filter(), ["failed"], ["body", "errors"], STEP)
 
 
+def _missing(client: Client, job_id: str) -> JobNotFound:
+    if (kind := client.link.address.kind).is_store:
+        return not_found(job_id)
+    return JobNotFound(f"No failed job has the id {job_id}, and {kind.title} can show no others.")
+
+
 def _described(client: Client, records: Iterable[Record]) -> list[JobInfo]:
     return [client.describe(record) for record in records]
 
@@ -158,7 +188,7 @@ def find(prefix: str, *, client: Client | None = None) -> str:
     if len(found) > 1:
         raise JobNotFound(f"{prefix} is ambiguous: {found[0]} and {found[1]} both begin so. Give more of the id.")
     if not found:
-        raise not_found(prefix)
+        raise _missing(client, prefix)
     return str(found[0])
 
 
@@ -171,7 +201,7 @@ def job(job_id: str, *, client: Client | None = None) -> tuple[JobInfo, Any]:
     else:
         record = next((record for record in _failed(client) if record.id == full), None)
     if not record:
-        raise not_found(job_id)
+        raise _missing(client, job_id)
     return client.describe(record), bodies.preview_result(record.result)
 
 

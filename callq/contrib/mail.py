@@ -48,7 +48,8 @@ def send(
         message["Message-ID"] = make_msgid(domain=origin.rpartition("@")[2])
     is_plain = "".join([origin, *addresses]).isascii()
     text = message.as_bytes(policy=message.policy.clone(linesep="\r\n") if is_plain else policy.SMTPUTF8)
-    return callq.push(callq.call(deliver, text, origin, addresses), **options)
+    # As text: bytes would be stored as base64, which attachments are already.
+    return callq.push(callq.call(deliver, text.decode(errors="surrogateescape"), origin, addresses), **options)
 
 
 def _addresses(field: object) -> list[str]:
@@ -61,10 +62,10 @@ def _addresses(field: object) -> list[str]:
     return [address.addr_spec for address in header.addresses]
 
 
-def deliver(text: bytes, sender: str, recipients: list[str]) -> dict[str, list[str]]:
+def deliver(text: str, sender: str, recipients: list[str]) -> dict[str, list[str]]:
     """The job. It returns who got the mail, and the ids of any jobs that it pushed for those who did not."""
     try:
-        refused = _transmit(text, sender, recipients)
+        refused = _transmit(text.encode(errors="surrogateescape"), sender, recipients)
     except smtplib.SMTPRecipientsRefused as error:
         # After a 421 the server hangs up, and those that it had accepted get nothing either.
         refused = {address: error.recipients.get(address, (421, b"not tried")) for address in recipients}

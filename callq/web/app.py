@@ -65,13 +65,13 @@ def _routes(site: Site) -> list[Route]:
 def _hide_tokens(record: logging.LogRecord) -> bool:
     if isinstance(record.args, tuple):
         record.args = tuple(
-            re.sub(r"(?<=[?&]token=)[^&\s]*", "***", each) if isinstance(each, str) else each for each in record.args
+            re.sub(r"(?<=token=)[^&\s]*", "***", each) if isinstance(each, str) else each for each in record.args
         )
     return True
 
 
 def _without_token(query: bytes) -> bytes:
-    return b"&".join(pair for pair in query.split(b"&") if unquote_to_bytes(pair.partition(b"=")[0]) != b"token")
+    return b"&".join(pair for pair in query.split(b"&") if b"token=" not in unquote_to_bytes(pair))
 
 
 def _rooted(scope: Scope) -> Scope:

@@ -34,7 +34,13 @@ VERBS = {
         "A job that is running is ended, and dependent jobs are cancelled too.",
     ),
     "delete": Verb(admin.delete, (*WAITING, *ENDED), "Deleting", "Deleted", _GONE),
-    "purge": Verb(admin.delete, WAITING, "Purging", "Deleted", "This cannot be undone. Running and ended jobs stay."),
+    "purge": Verb(
+        admin.delete,
+        WAITING,
+        "Purging",
+        "Deleted",
+        "This cannot be undone. Running and ended jobs stay, and dependent jobs are cancelled.",
+    ),
 }
 
 

@@ -2,8 +2,11 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
 from urllib.parse import parse_qsl
 
+from msgspec import DecodeError, json
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -48,7 +51,9 @@ def guard(
                 raise Refusal(403, "This dashboard is read-only.")
             if request.method == "POST":
                 visit.query = Query([*visit.query.multi_items(), *await _form(request)])
-                if not for_programs and not site.access.is_deliberate(request, visit.query.get("csrf", "")):
+                # A log-in form is out of date once another tab has logged in.
+                is_exempt = for_programs or (view is log_in and visit.is_admitted and _has_token(visit))
+                if not is_exempt and not site.access.is_deliberate(request, visit.query.get("csrf", "")):
                     raise Refusal(403, "That form is out of date, or came from another site. Reload the page.")
             return await run_in_threadpool(view, visit)
         except (Refusal, CallqError) as error:
@@ -65,6 +70,10 @@ async def _form(request: Request) -> list[tuple[str, str]]:
                 raise Refusal(413, f"A form may be {LARGEST_FORM:,} bytes at most.")
     except ClientDisconnect:
         raise Refusal(400, "The form did not arrive whole.") from None
+    with suppress(DecodeError, UnicodeError, RecursionError):
+        # A program may send JSON. A list in it is a field that is repeated.
+        fields = json.decode(body, type=dict[str, Any]).items()
+        return [(name, str(each)) for name, value in fields for each in (value if type(value) is list else [value])]
     return parse_qsl(body.decode(errors="replace"), keep_blank_values=True)
 
 
@@ -89,10 +98,14 @@ def _explain(visit: Visit, error: Refusal | CallqError, as_json: bool) -> Respon
     return _challenge(response) if code == 401 else response
 
 
+def _has_token(visit: Visit) -> bool:
+    return visit.site.access.is_token(visit.query.get("token", "").strip())
+
+
 def log_in(visit: Visit) -> Response:
     if visit.request.method != "POST":
         return visit.redirect("/")
-    if not visit.site.access.is_token(visit.query.get("token", "").strip()):
+    if not _has_token(visit):
         return _challenge(visit.page("login", 401, problem="That is not the token."))
     response = visit.redirect(visit.query.destination())
     visit.set_cookie(response, "session", visit.site.access.new_session(), access.SESSION_SECONDS)

@@ -72,7 +72,8 @@ def trigger(visit: Visit) -> Response:
     site = visit.site
     if not site.trigger_token:
         raise Refusal(404, 'The trigger is off. To turn it on, set "trigger_token".')
-    offered = access.bearer(visit.request), visit.query.get("token", "")
+    # A "+" that was not escaped arrives as a space.
+    offered = access.bearer(visit.request), (typed := visit.query.get("token", "")), typed.replace(" ", "+")
     if not any(access.is_same(each, site.trigger_token) for each in offered):
         raise Refusal(401, "The trigger needs its own token, as a bearer header or as token=.")
     visit.is_admitted = True

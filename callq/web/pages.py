@@ -6,11 +6,9 @@ from msgspec import structs
 from starlette.responses import Response
 
 from callq import admin, catalogue, checkup
-from callq.errors import JobNotFound
 from callq.tries import STATES
 from callq.web import charts, queries, search
 from callq.web.changes import offered
-from callq.web.queries import Refusal
 from callq.web.visit import Visit
 
 MOST_ROWS = 200
@@ -74,12 +72,7 @@ def jobs(visit: Visit) -> Response:
 
 def job(visit: Visit) -> Response:
     client, wanted = visit.site.client, visit.request.path_params["id"]
-    try:
-        found, result = admin.job(wanted, client=client)
-    except JobNotFound:
-        if visit.is_store:
-            raise
-        raise Refusal(404, "No failed job has that id, and this store can show no others.") from None
+    found, result = admin.job(wanted, client=client)
     parents, children = admin.family(found, client=client)
     return visit.page("job", job=found, result=result, parents=parents, children=children, offered=offered)
 

@@ -3,7 +3,10 @@
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
 
 from msgspec import structs
 
@@ -13,9 +16,9 @@ from callq.worker.events import Event
 from callq.worker.reporter import Console
 from callq.worker.worker import Worker
 
-# Together they stay under the 30 seconds that many proxies and monitors allow.
+# In seconds: how long it takes jobs, and how much longer the answer waits for the last. Many proxies allow 30.
 MAX_TIME = 20.0
-GRACE = 5.0
+LAST_WAIT = 5.0
 
 
 class _NoConsole:
@@ -33,39 +36,55 @@ class Trigger:
         self._lock = threading.Lock()
 
     def run(self, client: Client, queues: Sequence[str], limit: int) -> dict[str, object]:
-        answer: dict[str, object] = {"busy": False, "done": 0, "failed": 0, "retrying": 0, "unfinished": 0}
-        if not self._lock.acquire(blocking=False):
-            return answer | {"busy": True, "seconds": 0}
         started = time.monotonic()
-        try:
-            # There, each job has already run inside its push.
-            if client.link.address.scheme != "sync":
-                answer |= self._work(api.loaded(client), queues, limit)
-        finally:
-            self._lock.release()
-        return answer | {"seconds": round(time.monotonic() - started, 3)}
+        counts: Counter[str] = Counter()
+        is_busy, unfinished = False, 0
+        # There, each job has already run inside its push.
+        if client.link.address.scheme != "sync" and not (is_busy := not self._lock.acquire(blocking=False)):
+            counts, unfinished = self._work(client, queues, limit)
+        tries = {"done": counts["done"], "failed": counts["failed"], "retrying": counts["scheduled"]}
+        return {"busy": is_busy, **tries, "unfinished": unfinished, "seconds": round(time.monotonic() - started, 3)}
 
-    def _work(self, client: Client, queues: Sequence[str], limit: int) -> dict[str, int]:
-        given = client.settings
-        max_time = given.max_time or MAX_TIME
-        settings = structs.replace(
-            given,
-            limit=limit,
-            max_time=max_time,
-            # A job that cannot fit in one call would be handed back for ever, and hold up all those behind it.
-            timeout=min(given.timeout or max_time, max_time),
-            grace=GRACE if given.grace is None else given.grace,
-            stop_when_empty=True,
-            queues=tuple(dict.fromkeys(queues, 0).items()) or given.queues,
-            # A job on the server's own thread could not be ended when the time is up.
-            runners=given.runners if given.runners[1] else (1, 1),
-            reload=False,
-        )
-        # Runners take their import path from this process.
-        if settings.root not in sys.path:
-            sys.path.insert(0, settings.root)
-        with Client.of(settings) as own:
-            worker = Worker(own, self._console)
-            worker.run()
-        names = {"done": "done", "failed": "failed", "retrying": "scheduled", "unfinished": "ready"}
-        return {name: worker.counts[state] for name, state in names.items()}
+    def _work(self, client: Client, queues: Sequence[str], limit: int) -> tuple[Counter[str], int]:
+        """A job that outlasts the answer goes on, as ending it would make it run twice. It keeps the lock."""
+        workers: list[Worker] = []
+        ended: Future[None] = Future()
+
+        def work() -> None:
+            try:
+                with ExitStack() as stack:
+                    stack.callback(self._lock.release)
+                    own = stack.enter_context(_short_lived(api.loaded(client), queues, limit))
+                    workers.append(Worker(own, self._console))
+                    workers[0].run()
+                ended.set_result(None)
+            except BaseException as error:
+                ended.set_exception(error)
+
+        threading.Thread(target=work, name="callq-trigger", daemon=True).start()
+        if wait([ended], _max_time(client) + LAST_WAIT).done:
+            ended.result()
+            return workers[0].counts, workers[0].counts["ready"]
+        return (workers[0].counts, len(workers[0].running)) if workers else (Counter(), 0)
+
+
+def _max_time(client: Client) -> float:
+    return min(client.settings.max_time or MAX_TIME, MAX_TIME)
+
+
+def _short_lived(client: Client, queues: Sequence[str], limit: int) -> Client:
+    given = client.settings
+    # Runners take their import path from this process.
+    if given.root not in sys.path:
+        sys.path.insert(0, given.root)
+    settings = structs.replace(
+        given,
+        limit=limit,
+        max_time=_max_time(client),
+        stop_when_empty=True,
+        queues=tuple(dict.fromkeys(queues, 0).items()) or given.queues,
+        # A job on the server's own thread could not be ended at its timeout.
+        runners=given.runners if given.runners[1] else (1, 1),
+        reload=False,
+    )
+    return Client.of(settings)

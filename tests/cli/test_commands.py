@@ -1,6 +1,7 @@
 import json
 import socket
 import subprocess
+from datetime import date
 
 import pytest
 
@@ -158,3 +159,11 @@ def test_health_fails_while_nothing_reads_the_workers_output(project, sqlite):
     project.worker(stdout=subprocess.PIPE)
     wait_until(lambda: "nothing reads its output" in checkup.health().message)
     assert "output blocked" in project.callq("status").stdout
+
+
+def test_text_is_looked_for_in_what_is_shown_and_not_in_ids_or_the_stored_form(sqlite):
+    callq.push_many([callq.call(abs, "alice", 1j, b"\xe3m")] * 100)
+    wanted = callq.push("a.b", args=[742, b"order-77"], kwargs={"to": ["x", "y"], "day": date(2024, 2, 29)})
+    for text in "42", "order-77", "to=['x', 'y']", "2024-02-29", wanted.id[:8]:
+        assert [job.id for job in admin.jobs(admin.Filter(text=text)).jobs] == [wanted.id]
+    assert [admin.count(admin.Filter(text=text)) for text in ("args", "callback", "$bytes")] == [0, 0, 0]

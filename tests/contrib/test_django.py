@@ -376,3 +376,30 @@ def test_a_test_case_sees_its_pushes(shop):
         """,
     )
     assert "Ran 1 test" in shop.manage("test", "shop").stderr
+
+
+def test_the_store_and_the_settings_file_are_the_same_from_any_folder(shop, project, tmp_path_factory):
+    shop.set("CALLQ = {'url': 'sqlite:///near.db'}")
+    shop.write("callq.toml", 'namespace = "shop"')
+    command = [sys.executable, project.folder / "manage.py", "callq", "test"]
+    subprocess.run(command, cwd=tmp_path_factory.mktemp("elsewhere"), check=True, capture_output=True)
+    assert "5 done" in shop.manage("callq", "run").stdout
+    assert "callq/send" in shop.manage("callq", "plugins").stdout
+
+
+def test_a_test_case_can_keep_its_jobs_out_of_the_real_store(shop):
+    shop.write(
+        "shop/tests.py",
+        """
+        import callq, django.test
+        class Case(django.test.TestCase):
+            def setUp(self):
+                self.queue = self.enterContext(callq.testing.Queue())
+            def test_it(self):
+                callq.push("jobs.noop")
+                assert self.queue.drain() == 1
+                callq.push("jobs.noop")
+        """,
+    )
+    assert "Ran 1 test" in shop.manage("test", "shop.tests").stderr
+    assert "0 done" in shop.manage("callq", "run").stdout

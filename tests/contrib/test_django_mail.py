@@ -4,6 +4,7 @@ import email.policy
 import pytest
 from contrib import test_django
 
+from support.servers import free_port
 from support.smtp import smtp_server
 
 migrated, shop = test_django.migrated, test_django.shop
@@ -102,3 +103,19 @@ def test_the_shop_packs_and_mails_only_the_orders_that_it_keeps(shop, mailbox):
         assert client.get("/reports/none").status_code == 404
     """)
     assert [recipients for recipients, _ in mailbox.received] == [["kept@example.com"]]
+
+
+def test_a_failed_mail_is_not_mailed_to_the_admins(shop, monkeypatch):
+    monkeypatch.setenv("SHOP_SMTP_PORT", str(free_port()))
+    shop.set("""
+        ADMINS = ["admin@example.com"] if django.VERSION >= (6,) else [("Admin", "admin@example.com")]
+        handlers = {"mail": {"class": "django.utils.log.AdminEmailHandler", "level": "ERROR"}}
+        LOGGING = dict(version=1, disable_existing_loggers=False, handlers=handlers, root={"handlers": ["mail"]})
+    """)
+    shop.run("""
+        callq.push("jobs.boom", max_tries=1)
+        for _ in range(3):
+            work("--max-tries", 1, "--limit", 3)
+        found = [(job.callback, job.state) for job in admin.jobs().jobs]
+        assert found == [("callq.contrib.mail.deliver", "failed"), ("jobs.boom", "failed")], found
+    """)

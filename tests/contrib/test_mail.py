@@ -106,9 +106,15 @@ def test_the_envelope_is_what_the_sender_meant(callq_queue):
         ["shop@example.com", ["only@example.com"]],
         ["desk@example.com", ["jörg@example.com"]],
     ]
-    assert b"Bcc" not in callq_queue.jobs[1].args[0]
+    assert "Bcc" not in callq_queue.jobs[1].args[0]
     with pytest.raises(callq.InvalidJob, match="commas"):
         mail.send(letter(), recipients="a@example.com; b@example.com")
     for sender in "Shop, Inc. <s@example.com>", "shop@example.com <s@example.com>":
         with pytest.raises(callq.InvalidJob, match="quote a name"):
             mail.send(letter(), sender=sender)
+
+
+def test_an_attachment_is_not_encoded_twice(callq_queue):
+    message = letter()
+    message.add_attachment(bytes(2_800_000), "application", "octet-stream")
+    assert mail.send(message).info().state == "ready"

@@ -140,3 +140,10 @@ def test_behind_a_proxy_addresses_carry_its_prefix(browser_of, path):
     assert 'href="/proxy/queue/workers"' in browser_of(host, "t", root_path="/proxy").get(path).text
     alone = browser_of(create_app(token="t"), "t", root_path="/proxy")
     assert 'href="/proxy/workers"' in alone.get(path.replace("/queue", "")).text
+
+
+def test_a_second_tab_can_log_in_after_the_first_has(dashboard):
+    user = dashboard(None)
+    stale = user.form_key()
+    user.log_in()
+    assert user.post("/login", token="the-web-token", csrf=stale).status_code == 303

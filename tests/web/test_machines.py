@@ -68,16 +68,22 @@ def test_a_second_call_returns_at_once_while_one_runs(project, sqlite, monitor):
         assert first.result().json()["done"] == 1
 
 
-def test_a_job_that_outlasts_the_triggers_time_is_handed_back(sqlite, monitor):
-    handle = callq.push({"callback": "jobs.gated", "args": ["never"]}, timeout=60)
-    assert monitor(max_time=1, grace=0).get("/trigger").json()["done"] == 0
-    assert (handle.info().state, handle.info().tries) == ("ready", 0)
+def test_a_job_that_outlasts_the_triggers_answer_goes_on_and_runs_once(project, sqlite, monitor, monkeypatch):
+    monkeypatch.setattr("callq.web.trigger.LAST_WAIT", 0.5)
+    slow, after = callq.push("jobs.gated", args=["slow"]), callq.push("jobs.noop")
+    caller = monitor(max_time=6)
+    assert (caller.get("/trigger").json()["unfinished"], caller.get("/trigger").json()["busy"]) == (1, True)
+    project.open_gate("slow")
+    assert (slow.result(30), after.info().state) == ("slow", "ready")
+    wait_until(lambda: caller.get("/trigger").json()["done"])
+    assert len(project.marks("slow")) == 1
 
 
-def test_a_job_too_long_for_any_call_times_out_and_does_not_block_its_queue(sqlite, monitor):
-    handle = callq.push({"callback": "jobs.gated", "args": ["never"]})
-    assert monitor(max_time=7, grace=60).get("/trigger").json()["retrying"] == 1
-    assert handle.info().errors[0].kind == "timeout"
+def test_the_trigger_reads_a_json_body_and_a_token_whose_plus_was_not_escaped(sqlite, dashboard):
+    callq.configure(trigger_token="a+b")
+    callq.push_many(["jobs.noop"] * 3, queue="mail"), callq.push("jobs.boom")
+    answer = dashboard(None).request("POST", "/trigger?token=a+b", json={"queue": "mail", "limit": 2}).json()
+    assert (answer["done"], answer["retrying"]) == (2, 0)
 
 
 def test_callq_web_prints_a_random_token_once_and_never_the_triggers(project, sqlite, serve, http):

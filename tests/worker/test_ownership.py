@@ -115,7 +115,7 @@ def test_no_job_is_lost_when_the_worker_is_killed_ten_times(project, store):
         worker.kill()
     project.worker("--lease", 1, "--quiet")
     # A job that was in hand at three of the kills is kept as failed.
-    wait_until(lambda: not admin.retry(admin.Filter(text='"kind":"lost"')).count and done() == 20_000, 90)
+    wait_until(lambda: not admin.retry(admin.Filter(text="Lost 3 times")).count and done() == 20_000, 90)
     assert set(project.names()) == set(range(20_000))
     assert len(project.names()) <= 20_000 + 10 * 2 * 200
 

@@ -1,6 +1,9 @@
 """From Django's settings to callq's."""
 
+import os
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from django.conf import settings
@@ -13,14 +16,21 @@ _OWN_NAMES = ("django", "callq.contrib.django")
 _applied: set[str] = set()
 
 
+def _project_folder() -> Any:
+    """That of manage.py. A web server or cron may start anywhere, and must still find the same settings and store."""
+    file = getattr(sys.modules.get(settings.SETTINGS_MODULE), "__file__", None)
+    folders = Path(file).parents if file and "CALLQ_ROOT" not in os.environ else ()
+    return next((folder for folder in folders if (folder / "manage.py").is_file()), None)
+
+
 def apply() -> None:
     given = getattr(settings, "CALLQ", {})
     if not isinstance(given, Mapping):
         raise ImproperlyConfigured(f"settings.CALLQ must be a dict, not {type(given).__name__}.")
-    values = {str(name).lower(): value for name, value in given.items()}
+    values = {"root": _project_folder()} | {str(name).lower(): value for name, value in given.items()}
     # What the settings file and the environment say, or in a runner its worker.
-    found = callq.Client().settings
     try:
+        found = callq.Client(root=values["root"]).settings
         own = callq.Client(**values).settings
     except callq.SettingsError as error:
         raise ImproperlyConfigured(str(error).replace("Client()", "settings.CALLQ")) from None

@@ -37,7 +37,7 @@ class EmailBackend(BaseEmailBackend):  # type: ignore[misc]
         rendered = message_from_bytes(message.message().as_bytes(), policy=_AS_WRITTEN)
         try:
             mail.send(rendered, _envelope(message.from_email), [_envelope(each) for each in message.recipients()])
-        except callq.StoreError:
+        except (callq.StoreError, callq.InvalidJob):
             if not self.fail_silently:
                 raise
             return False

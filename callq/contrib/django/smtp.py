@@ -1,5 +1,6 @@
 """The mail server that Django's settings name, in the form that callq.contrib.mail takes."""
 
+import logging
 import os
 from typing import Any
 
@@ -41,3 +42,11 @@ def _options() -> dict[str, Any]:
     given = {name: getattr(settings, key) for name, key in OPTIONS.items() if settings.is_overridden(key)}
     is_queued = settings.is_overridden("EMAIL_BACKEND") and settings.EMAIL_BACKEND == BACKEND
     return {"host": "localhost", "port": 25} | given if given or is_queued else {}
+
+
+def not_an_error(record: logging.LogRecord) -> bool:
+    """Errors are mailed to the admins. For a mail that failed, that would queue another, without end."""
+    if getattr(record, "callq", {}).get("callback") == "callq.contrib.mail.deliver":
+        record.levelno = min(record.levelno, logging.WARNING)
+        record.levelname = logging.getLevelName(record.levelno)
+    return True

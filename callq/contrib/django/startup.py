@@ -1,5 +1,6 @@
 """Bring up callq and Django together, whichever was started."""
 
+import logging
 import os
 
 import django
@@ -8,7 +9,7 @@ from django.conf import ENVIRONMENT_VARIABLE, settings
 from django.core.signals import setting_changed
 
 import callq
-from callq.contrib.django import commits, configuration, connections, instances
+from callq.contrib.django import commits, configuration, connections, instances, smtp
 from callq.contrib.django.tasks import hooks as task_hooks
 
 
@@ -22,5 +23,6 @@ def start() -> None:
     setting_changed.connect(configuration.follow)
     for part in instances, commits, connections, task_hooks:
         part.add_hooks()
+    logging.getLogger("callq.worker").addFilter(smtp.not_an_error)
     if not apps.loading:
         django.setup()
