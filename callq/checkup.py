@@ -104,7 +104,9 @@ def _store(client: Client) -> list[Finding]:
     except CallqError as error:
         return [Finding("store", "problem", str(error))]
     findings = [Finding("store", "ok", f"{client.link.address} answers.")]
-    findings += [Finding(topic, "problem" if topic == "eviction" else "warning", risk) for topic, risk in risks.items()]
+    findings += [
+        Finding(topic, "warning" if topic == "persistence" else "problem", risk) for topic, risk in risks.items()
+    ]
     if status.paused:
         findings.append(Finding("queues", "warning", "Every queue is paused. To go on: callq resume"))
     for queue in status.queues:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from inspect import iscoroutinefunction
 from typing import Any
 
-from callq.errors import Unsupported
+from callq.errors import InvalidJob, Unsupported
 from callq.stores import kinds
 from callq.stores.contract import NewJob, Write
 from callq.stores.urls import Address
@@ -14,9 +14,11 @@ def _driver_connection(given: Any) -> Any:
     """The DB-API connection inside a SQLAlchemy session or connection, or inside Django's."""
     if iscoroutinefunction(getattr(given, "commit", None)):
         raise Unsupported(
-            "connection= takes a sync connection. With SQLAlchemy's asyncio, "
+            "connection= takes a sync connection. With SQLAlchemy's asyncio on psycopg 3, "
             "use: await session.run_sync(lambda session: callq.push(job, connection=session))"
         )
+    if hasattr(given, "fetchone"):
+        raise InvalidJob("connection= is a cursor. Pass its connection.")
     if hasattr(given, "ensure_connection"):
         given.ensure_connection()
         return given.connection

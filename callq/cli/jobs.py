@@ -142,6 +142,8 @@ def _agreed(change: Change, count: int, yes: bool, client: Client) -> bool:
 
 def _apply(change: Change, ids: Sequence[str], which: Filter, yes: bool) -> None:
     client = operator()
+    if change == "cancel":
+        client.link.need("cancelling")
     named = list(dict.fromkeys(admin.job(prefix, client=client)[0].id for prefix in ids))
     which = admin.so_far(which, client=client)
     # A retry destroys nothing.

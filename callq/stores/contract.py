@@ -236,7 +236,7 @@ class Broker(ABC):
         """
 
     def risks(self) -> dict[str, str]:
-        """What, in the server's own set-up, could lose jobs: "eviction" or "persistence", with a sentence on each."""
+        """What, in the server's own set-up, could lose or hold up jobs, by topic, with a sentence on each."""
         return {}
 
     @abstractmethod

@@ -265,6 +265,16 @@ class Sqs(MessageBroker):
         held.leaving = True
         return self._calls.delete(*held.receipt) or change == "retry"
 
+    def risks(self) -> dict[str, str]:
+        account = self._account
+        if account.may_create:
+            return {}
+        with self.calling():
+            self._calls.list_queues()
+        needed = [account.prefix + queue + FAILED for queue in self.queues()]
+        missing = ", ".join(name for name in sorted(needed) if name not in account.urls)
+        return {"queues": f"A worker will stall at its first failed job. Create: {missing}."} if missing else {}
+
     def close(self) -> None:
         if self._signed_off:
             # A poll that is abandoned can still take a job, which would then be late and count as lost.

@@ -21,10 +21,12 @@ class Address:
         self.settings = settings
         self.is_default = not settings.url
         self.url = settings.url.strip() or f"sqlite:///{quote(os.path.join(settings.root, '.callq', 'callq.db'))}"
-        match = re.match(r"([A-Za-z][A-Za-z0-9+]{0,20})://", self.url)
+        match = re.match(r"([A-Za-z][A-Za-z0-9+]{0,30})://", self.url)
         if not match:
             raise self.error('must begin with a scheme, as "redis://localhost:6379/0" or "sqlite:///jobs.db" does.')
-        self.scheme = match[1].lower()
+        scheme = match[1].lower().replace("valkey", "redis")
+        # SQLAlchemy names a driver after the database.
+        self.scheme = scheme if scheme.startswith("redis") else scheme.partition("+")[0]
         if self.scheme not in BY_SCHEME:
             raise self.error(f'has the unknown scheme "{self.scheme}". {suggestion(self.scheme, BY_SCHEME)}')
         self.kind = BY_SCHEME[self.scheme]
@@ -72,6 +74,10 @@ class Address:
             raise self.error("names several hosts, and this scheme takes one.")
         return first
 
+    def drop_options(self, *names: str) -> None:
+        """Those that tune a client: a URL that is shared with the application may have them, and callq sets its own."""
+        self.query = {name: value for name, value in self.query.items() if name not in names}
+
     def check_query(self, known: Iterable[str]) -> None:
         for name in self.query.keys() - known:
             advice = suggestion(name, known) if known else "This store takes none."
@@ -86,7 +92,9 @@ class Address:
         """A driver's message as one line, with no password in it."""
         text = str(error) or type(error).__name__
         for secret in self._secrets:
-            text = text.replace(secret, "***").replace(quote(secret, safe=""), "***")
+            for form in secret, quote(secret, safe=""):
+                # Inside other words, a short one would be given away by the gaps that it left.
+                text = re.sub(re.escape(form) if len(form) > 7 else rf"(?<!\w){re.escape(form)}(?!\w)", "***", text)
         return " ".join(text.split()).rstrip(".")
 
 

@@ -130,8 +130,10 @@ class Worker:
             facts["schedules"] = ", ".join(schedule.name for schedule in self._scheduler.schedules)
         message = "; ".join(f"{name}: {value}" for name, value in facts.items())
         self._reporter.say("started", f"worker {self.name}; {message}", worker=self.name, **facts)
-        if risk := self._client.link.read(lambda store: store.risks()).get("eviction"):
-            self._reporter.say("warning", risk)
+        for topic, risk in self._client.link.read(lambda store: store.risks()).items():
+            # Most servers start without it, and `callq doctor` says so.
+            if topic != "persistence":
+                self._reporter.say("warning", risk)
 
     def _fire(self, hook: str) -> None:
         hooks.fire(hook, self, logged=True)

@@ -72,6 +72,14 @@ def test_a_queue_that_may_not_be_made_is_named_in_the_error(broker):
 
 
 @on_standard
+def test_doctor_names_a_missing_queue_for_failed_jobs_and_commands_say_what_a_broker_cannot_do(project, broker):
+    handle = callq.push("a.b")
+    assert "-default--failed" in project.callq("doctor", "--url", broker.in_use + "&create=false", status=1).stdout
+    assert "does not support cancelling" in project.callq("cancel", handle.id, "--yes", status=2).stderr
+    assert "No failed job has the id" in project.callq("jobs", handle.id, status=1).stderr
+
+
+@on_standard
 def test_a_receipt_that_sqs_refuses_revokes_the_job(driver):
     driver.push(), driver.push()
     first, second = driver.claim(2)

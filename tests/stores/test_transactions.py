@@ -1,10 +1,12 @@
 """A job that is pushed on the application's connection exists only if its transaction commits."""
 
+import asyncio
 import sqlite3
 from contextlib import closing
 
 import pytest
 import sqlalchemy
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 import callq
@@ -90,6 +92,55 @@ def test_psycopg2_works_too(postgres_server, use_store):
     with closing(psycopg2.connect(url, cursor_factory=psycopg2.extras.RealDictCursor)) as connection, connection:
         first, twin = (callq.push("a.b", unique=True, connection=connection) for _ in "ab")
     assert (state(first), twin.id) == ("ready", first.id)
+
+
+def test_a_psycopg2_block_in_autocommit_is_a_transaction(use_store):
+    import psycopg2
+
+    with closing(psycopg2.connect(use_store("postgres"))) as connection:
+        connection.autocommit = True
+        with pytest.raises(KeyError), connection:
+            raise KeyError(callq.push("a.b", connection=connection))
+        with pytest.raises(callq.InvalidJob, match="is a cursor"):
+            callq.push("a.b", connection=connection.cursor())
+    assert admin.jobs().jobs == []
+
+
+def test_an_async_session_works_as_its_error_advises(use_store):
+    async def push(end):
+        engine = create_async_engine(url.replace("postgresql", "postgresql+psycopg"))
+        async with AsyncSession(engine) as session:
+            with pytest.raises(callq.Unsupported, match="run_sync"):
+                callq.push("a.b", connection=session)
+            handles = await session.run_sync(lambda session: callq.push_many(["a.b"] * 30, connection=session))
+            await end(session)
+        await engine.dispose()
+        return state(handles[-1])
+
+    url = use_store("postgres")
+    assert [asyncio.run(push(end)) for end in (AsyncSession.rollback, AsyncSession.commit)] == ["gone", "ready"]
+
+
+def test_serializable_transactions_may_push_side_by_side(use_store):
+    engine = sqlalchemy.create_engine(use_store("postgres").replace("postgresql", "postgresql+psycopg"))
+    admin.migrate()
+    serializable = engine.execution_options(isolation_level="SERIALIZABLE")
+    with serializable.begin() as first, serializable.begin() as second:
+        handles = [callq.push("a.b", connection=connection) for connection in (first, second)]
+    engine.dispose()
+    assert [state(handle) for handle in handles] == ["ready", "ready"]
+
+
+def test_mysql_takes_another_character_set_and_a_debounce_holds_up_no_other_push(use_store):
+    url = use_store("mysql").replace("mysql", "mysql+pymysql", 1) + "?charset=latin1"
+    engine = sqlalchemy.create_engine(url)
+    with callq.Client(url) as client:
+        admin.migrate(client=client)
+        with engine.begin() as connection:
+            client.push("a.b", queue="é", debounce=5, connection=connection)
+            client.push_many(["a.b"] * 20)
+    engine.dispose()
+    assert [(queue.name, queue.ready) for queue in admin.status().queues] == [("default", 20), ("é", 0)]
 
 
 def test_the_first_push_makes_sqlites_tables_even_while_the_application_holds_the_file(sqlite):

@@ -199,3 +199,9 @@ def test_when_sqlites_disk_is_full_pushes_say_so_and_nothing_is_lost(project, sq
     count, message = project.python(code).stdout.split(" ", 1)
     assert ("free space" in message, "was not stored" in message) == (True, True)
     assert f"{int(count)} done" in project.drain()
+
+
+def test_a_url_that_is_shared_with_the_application_works(server):
+    url = server.url.replace("redis", "valkey", 1) + "?socket_timeout=0.0001&health_check_interval=30&protocol=3"
+    with callq.Client(url) as client:
+        assert client.push("a.b").info().state == "ready"

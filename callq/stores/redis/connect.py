@@ -20,6 +20,10 @@ from callq.stores.urls import Address
 _TLS = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile", "ssl_password", "ssl_cert_reqs")
 _TLS_SWITCH = "ssl_check_hostname"
 _OPTIONS = ("db", "username", "client_name")
+_TUNING = (
+    *("socket_timeout", "socket_connect_timeout", "socket_keepalive", "health_check_interval", "retry_on_timeout"),
+    *("protocol", "max_connections", "decode_responses", "encoding"),
+)
 # Replies from a server that will serve again soon, or from one that is no longer the right one.
 _PASSING = (exceptions.ReadOnlyError, exceptions.ClusterError, exceptions.AskError, exceptions.TryAgainError)
 _PASSING_TEXT = ("BUSY", "NOREPLICAS", "UNBLOCKED", "MASTERDOWN")
@@ -74,6 +78,7 @@ class Connection:
 
 def _options(address: Address, database: str, *more: str) -> dict[str, Any]:
     secure = address.scheme.startswith("rediss")
+    address.drop_options(*_TUNING)
     address.check_query((*_OPTIONS, *more, *((*_TLS, _TLS_SWITCH) if secure else ())))
     options: dict[str, Any] = {
         "username": address.username or None,
@@ -91,7 +96,8 @@ def _options(address: Address, database: str, *more: str) -> dict[str, Any]:
     options["db"] = int(database)
     if secure:
         address.check_files("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
-        if options.setdefault("ssl_cert_reqs", "required") not in ("none", "optional", "required"):
+        options["ssl_cert_reqs"] = options.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
+        if options["ssl_cert_reqs"] not in ("none", "optional", "required"):
             raise address.error('must set ssl_cert_reqs to "required", "optional" or "none".')
         checked = options.get(_TLS_SWITCH, "true").lower() not in ("false", "0", "no")
         options |= {"ssl": True, _TLS_SWITCH: checked and options["ssl_cert_reqs"] != "none"}

@@ -12,8 +12,10 @@ _COLUMNS = "id, queue, priority, pushed, size, body, state, precedence, since, a
 
 
 def insert(flow: Flow, jobs: Sequence[NewJob]) -> dict[int, str]:
-    # Never before the last push, so that the order holds when the clock is set back.
-    pushed = max(flow.now, flow.db.value("SELECT pushed FROM {jobs} ORDER BY seq DESC LIMIT 1") or 0)
+    # Never before the last push, so that the order holds when the clock is set back. In an application's serializable
+    # transaction, that read would collide with every other push.
+    last = None if flow.borrowed else flow.db.value("SELECT pushed FROM {jobs} ORDER BY seq DESC LIMIT 1")
+    pushed = max(flow.now, last or 0)
     twins: dict[int, str] = {}
     values: dict[str, tuple[object, ...]] = {}
     rows: dict[str, Row] = {}
@@ -56,8 +58,9 @@ def _new_row(flow: Flow, job: NewJob, rules: Rules, pushed: int) -> Row:
 
 def _take_key(flow: Flow, row: Row, key: str, unwritten: Row | None) -> str | None:
     """Take a unique key, or replace the debounced job that has it. If neither can be, the twin's id is returned."""
-    # Locked first, so that it cannot start between the look at the key and the change.
-    same = unwritten or (flow.load([row.id]).get(row.id) if row.extra.debounce else None)
+    # Locked first, so that it cannot start between the look at the key and the change. But only if it is there: MySQL
+    # would lock the gap in its place, which other pushes need.
+    same = unwritten or (flow.load(_stored(flow, [row.id])).get(row.id) if row.extra.debounce else None)
     holder = flow.take_key(key, row.id)
     if not same or holder not in (None, row.id):
         return holder
@@ -70,9 +73,13 @@ def _take_key(flow: Flow, row: Row, key: str, unwritten: Row | None) -> str | No
     return None
 
 
-def _link(flow: Flow, child: str, parents: list[str]) -> None:
+def _stored(flow: Flow, ids: list[str]) -> set[str]:
     select = "SELECT id FROM {jobs} WHERE id {among}"
-    known = {*flow.db.column(select, parents), *(flow.db.committed(select, parents) if flow.borrowed else ())}
+    return {*flow.db.column(select, ids), *(flow.db.committed(select, ids) if flow.borrowed else ())}
+
+
+def _link(flow: Flow, child: str, parents: list[str]) -> None:
+    known = _stored(flow, parents)
     if missing := [parent for parent in parents if parent not in known]:
         raise refusals.unknown_parent(missing[0])
     flow.db.insert("links", "parent, child", [(parent, child) for parent in parents])

@@ -88,10 +88,11 @@ class Mysql(Server):
             self._cursor.execute(statement)
 
     def execute(self, template: str, *values: object) -> Any:
-        # An empty list would be a syntax error.
-        return super().execute(
-            template, *(tuple(value or [None]) if type(value) is list else value for value in values)
-        )
+        return super().execute(template, *map(_portable, values))
+
+    def insert(self, table: str, columns: str, rows: Sequence[Sequence[object]]) -> None:
+        is_borrowed = self._cursor is not self._own_cursor
+        super().insert(table, columns, [list(map(_portable, row)) for row in rows] if is_borrowed else rows)
 
     def rows(self, template: str, *values: object) -> Sequence[Any]:
         cursor = self.execute(template, *values)
@@ -138,7 +139,16 @@ class Mysql(Server):
         return bool(changed)
 
 
+def _portable(value: object) -> object:
+    if type(value) is list:
+        # An empty one would be a syntax error.
+        return tuple(value or [None])
+    # An application's connection may have another character set, and names are stored as they arrive.
+    return value.encode() if type(value) is str and not value.isascii() else value
+
+
 def connector(address: Address) -> Callable[[], Broker]:
+    address.drop_options("charset", "connect_timeout")
     address.check_query(_OPTIONS)
     if len(address.path) < 2:
         raise address.error('must end in a database, as "mysql://user@localhost/shop" does.')

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from functools import partial
+from importlib import import_module
 from typing import Any, ClassVar
 from zlib import crc32
 
@@ -104,16 +106,22 @@ class Postgres(Server):
         return None
 
     def is_in_transaction(self, connection: Any) -> bool:
-        self.expect_driver(connection, "psycopg", "psycopg2")
-        if getattr(connection.info, "pipeline_status", 0):
+        # SQLAlchemy's sync face on an async connection has the real one inside.
+        inner = getattr(connection, "driver_connection", connection)
+        self.expect_driver(inner, "psycopg", "psycopg2")
+        if getattr(inner.info, "pipeline_status", 0):
             raise InvalidJob("connection= is in pipeline mode, and a push needs each answer at once. Push after it.")
-        return not connection.autocommit or connection.info.transaction_status != 0
+        if inner.autocommit and not inner.info.transaction_status:
+            # In a `with` block, psycopg2 begins with the first statement, even in autocommit.
+            with closing(self.borrow(connection)) as cursor:
+                cursor.execute("SELECT 1")
+        return not inner.autocommit or inner.info.transaction_status != 0
 
     def borrow(self, connection: Any) -> Any:
         if isinstance(connection, psycopg.Connection):
             return psycopg.Cursor(connection, row_factory=tuple_row)
-        from importlib import import_module
-
+        if hasattr(connection, "driver_connection"):
+            return connection.cursor()
         return connection.cursor(cursor_factory=import_module("psycopg2.extensions").cursor)
 
     def wake(self) -> None:
@@ -132,6 +140,7 @@ class Postgres(Server):
 
 
 def connector(address: Address) -> Callable[[], Broker]:
+    address.drop_options("pgbouncer")
     address.check_query([option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()])
     endpoints = address.endpoints(5432) if address.hosts else []
     given = {

@@ -135,10 +135,10 @@ class Server(Database):
                 seen = None
             if seen != moment:
                 self._identity = ()
-                advice = (
-                    "Or callq's tables are newer than this transaction: try again, and run `callq migrate` on deploys."
+                raise InvalidJob(
+                    f"{self.elsewhere()} Or it cannot read callq's tables: check its grants and its search_path. "
+                    "Or they are newer than this transaction: try again, and run `callq migrate` on deploys."
                 )
-                raise InvalidJob(f"{self.elsewhere()} {advice}")
             return work()
 
         self._cursor = self.borrow(connection)
