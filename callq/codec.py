@@ -235,11 +235,11 @@ class Decoder:
 
     def _untag(self, tag: str, content: Any) -> Any:
         if tag == "$pickle" or tag == "$enum":
-            if type(content).__name__ != ("dict" if tag == "$pickle" else "str"):
+            if not isinstance(content, dict if tag == "$pickle" else str):
                 raise Rejected(f"It holds a {tag} value that cannot be read.")
-            if self.inert:
-                return Opaque(f"pickled {content.get('type')}" if tag == "$pickle" else content)
-            return self._unpickle(content) if tag == "$pickle" else self._member(content)
+            if isinstance(content, str):
+                return Opaque(content) if self.inert else self._member(content)
+            return Opaque(f"pickled {content.get('type')}") if self.inert else self._unpickle(content)
         try:
             return (dict if tag == "$dict" else _COLLECTIONS.get(tag) or _READERS[tag])(content)
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, OSError) as error:

@@ -13,18 +13,32 @@ need beanstalkd beanstalkd
 need chromium chromium
 compgen -G "/usr/lib/postgresql/*/bin/initdb" >/dev/null || need initdb postgresql
 
-# Only conda-forge has Valkey, and not for every processor.
-valkey="$(dirname "${BASH_SOURCE[0]}")/../.venv-valkey"
-if ! command -v valkey-server >/dev/null && [ ! -d "$valkey/bin" ]; then
-  micromamba create -y -q -p "$valkey" -c conda-forge valkey-server >/dev/null 2>&1 ||
-    echo "valkey-server cannot be had here, so its tests are skipped." >&2
-fi
-
-[ ${#missing[@]} -gt 0 ] || exit 0
-if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+if [ ${#missing[@]} -gt 0 ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
   echo "Installing ${missing[*]}" >&2
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
-else
+elif [ ${#missing[@]} -gt 0 ]; then
   echo "Not installed, so their tests are skipped (and fail if CI is set): ${missing[*]}" >&2
+fi
+
+valkey="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)/.venv-valkey"
+
+# Debian 12 has it among its backports. It is unpacked beside the checkout, so the system's sources stay as they are.
+valkey_from_backports() (
+  . /etc/os-release
+  mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' "Release: $VERSION_CODENAME" | sed -n 1p)
+  mkdir -p "$valkey/lists/partial" "$valkey/bin" && cd "$valkey" || exit
+  echo "deb $mirror $VERSION_CODENAME-backports main" >sources.list
+  own=(-o "Dir::Etc::sourcelist=$PWD/sources.list" -o Dir::Etc::sourceparts=- -o "Dir::State::lists=$PWD/lists"
+    -o Dir::Cache::pkgcache= -o Dir::Cache::srcpkgcache=)
+  apt-get "${own[@]}" update && apt-get "${own[@]}" download valkey-tools && dpkg -x valkey-tools_*.deb . &&
+    # One program is both the server and its checkers, and goes by the name that it is called by.
+    cp usr/bin/valkey-check-rdb bin/valkey-server && bin/valkey-server --version
+)
+
+if ! command -v valkey-server >/dev/null && [ ! -x "$valkey/bin/valkey-server" ]; then
+  if ! { micromamba create -y -q -p "$valkey" -c conda-forge valkey-server || valkey_from_backports; } &>/dev/null; then
+    rm -rf "$valkey"
+    echo "valkey-server cannot be had here, so its tests are skipped." >&2
+  fi
 fi

@@ -212,10 +212,9 @@ def family(job: JobInfo, *, limit: int = 50, client: Client | None = None) -> tu
         return [], []
     parents = named[:limit] if isinstance(named := job.options.get("depends_on"), list) else []
     children = client.link.read(lambda store: store.children(job.id, limit))
-    found = {
-        record.id: info.describe(record)
-        for record in client.records([*parents, *children], ["body", "errors"]).values()
-    }
-    return [found[each] for each in parents if options.is_id(each) and each in found], [
-        found[each] for each in children if each in found
-    ]
+    records = client.records([*parents, *children], ["body", "errors"])
+
+    def described(ids: list[Any]) -> list[JobInfo]:
+        return [info.describe(records[each]) for each in ids if options.is_id(each) and each in records]
+
+    return described(parents), described(children)

@@ -113,8 +113,7 @@ def restart(*, client: Client | None = None) -> None:
 
 def schema(*, client: Client | None = None) -> list[str]:
     """The statements that make a SQL store's tables; none for other stores. It does not connect."""
-    store: Any = api.loaded(client).link.open()
-    return store.db.definitions() if hasattr(store, "db") else []
+    return api.loaded(client).link.open().definitions()
 
 
 def migrate(*, client: Client | None = None) -> None:

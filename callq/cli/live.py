@@ -155,9 +155,8 @@ class LiveConsole:
             ran = totals["done"] + totals["failed"] + totals["retrying"]
             total = min(ran + len(running) + (self._ready or 0), self.settings.limit or sys.maxsize)
             filled = 24 * ran // max(total, ran, 1)
-            footer.append("━" * filled, "green").append("━" * (24 - filled), "bright_black").append(
-                f" {ran:,}/{total:,}  "
-            )
+            footer += Text.assemble(("━" * filled, "green"), ("━" * (24 - filled), "bright_black"))
+            footer.append(f" {ran:,}/{total:,}  ")
         counts = [
             ("ready", "?" if self._ready is None else f"{self._ready:,}", "bold"),
             ("running", f"{len(running):,}", "bold cyan"),

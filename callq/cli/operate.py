@@ -149,7 +149,7 @@ def migrate(only_print: bool) -> None:
         click.echo("".join(f"{statement};\n" for statement in statements) or "-- This store has no tables.\n", nl=False)
     else:
         admin.migrate(client=client)
-        click.echo(f"{client.link.address} is up to date.")
+        click.echo(f"{client.link.address} is ready.")
 
 
 COMMANDS = [migrate, status, pause, resume, restart, health, doctor]

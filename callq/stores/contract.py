@@ -235,6 +235,10 @@ class Broker(ABC):
         With `only`, a done job that others depend on is not deleted, and gets "needed".
         """
 
+    def definitions(self) -> list[str]:
+        """The statements that make its tables, if it has any. It makes no call."""
+        return []
+
     def risks(self) -> dict[str, str]:
         """What, in the server's own set-up, could lose or hold up jobs, by topic, with a sentence on each."""
         return {}

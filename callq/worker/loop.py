@@ -218,15 +218,8 @@ class Loop:
         ledger.report(reply)
         if request.upkeep:
             self._after_upkeep(reply, now)
-        if (
-            request.claim
-            and request.claim.slots
-            and not reply.jobs
-            and not held
-            and not pool.ended
-            and not ledger
-            and reply.next_due
-        ):
+        found_nothing = request.claim and request.claim.slots and not reply.jobs and reply.next_due
+        if found_nothing and not (held or pool.ended or ledger):
             self._idle(now)
 
     def _dispatch(self, claim: Claim, reply: Reply, held: int, now: float) -> None:

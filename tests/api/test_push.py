@@ -212,3 +212,12 @@ def test_a_throttle_key_is_filled_in_or_refused(sqlite):
     assert callq.push(job, throttle={"key": "t:{tenant-id}", "rate": "1/h"}).info().options["throttle"]["key"] == "t:7"
     with pytest.raises(callq.InvalidJob, match="neither in kwargs nor"):
         callq.push(job, throttle={"key": "t:{user.id}", "rate": "1/h"})
+
+
+@pytest.mark.parametrize("args", [[], [1, "ü", None, True], [10**200], [10**5000], ["\udcff"], ['{"$set":[]}'], [1.0]])
+def test_the_two_line_use_on_a_server_is_as_exact_as_any_other(use_store, args):
+    use_store("redis")
+    back = callq.push({"callback": "a.b", "args": args}).info().args
+    assert (back, list(map(type, back)), callq.did_action("callq/after_push")) == (args, list(map(type, args)), 1)
+    with pytest.raises(callq.InvalidJob, match="dotted path"):
+        callq.push({"callback": "nodots", "args": args})

@@ -45,6 +45,14 @@ def test_settling_trims_as_fast_as_it_adds_but_spares_results(q, short_history):
     assert sorted(q.listed(state="done")) == sorted(ids(kept + handles[-20:]))
 
 
+def test_history_stays_bounded_when_jobs_are_claimed_one_at_a_time(q, short_history):
+    callq.push_many(["a.b"] * 150)
+    jobs = q.claim()
+    while jobs:
+        jobs = q.exchange(settle=[Settlement(job, "done", True) for job in jobs], claim=contract.Claim()).jobs
+    assert 20 <= q.counts()["done"] <= 120
+
+
 def test_the_last_ten_errors_are_kept(q):
     handle = q.push()
     for number in range(12):

@@ -124,3 +124,27 @@ def set_format(store, number):
         store.db.transact("write", lambda: store.db.execute("UPDATE {meta} SET format = ?", number))
     else:
         store._connection.call("HSET", f"{store._prefix}meta", "format", number)
+
+
+def test_one_call_may_settle_one_job_and_claim_the_next_from_another_queue(q):
+    handles = [q.push(queue=queue) for queue in "aab"]
+    later, jobs, last, order = q.push(queue="c", delay=60), [], "", []
+    for _ in range(4):
+        request = Exchange(LEASE, [Settlement(job, "done", True) for job in jobs], claim=Claim(shares=[1], last=last))
+        reply = q.store.exchange(token := q.sender.token(), request)
+        assert ids(q.store.exchange(token, request).jobs) == ids(jobs := reply.jobs)
+        assert [q.counts(queue).get("running", 0) for queue in "ab"] == [
+            [job.queue for job in jobs].count(queue) for queue in "ab"
+        ]
+        order, last = order + ids(jobs), jobs[0].queue if jobs else ""
+    assert (order, 0 < reply.next_due <= 60_001) == (ids(handles[index] for index in (0, 2, 1)), True)
+    assert [(state(handle), handle.info().tries) for handle in handles] == [("done", 1)] * 3
+    assert (q.lapse().recovered, ids(q.claim())) == ([], [later.id])
+
+
+def test_a_stale_outcome_is_refused_in_a_call_that_also_claims(q):
+    q.push(), q.push()
+    (stale,) = q.claim()
+    q.lapse()
+    reply = q.exchange(settle=[Settlement(stale, "done", True)], claim=Claim(suspects=0))
+    assert (reply.overruled, q.counts()) == ({stale.id: "refused"}, {"ready": 1, "running": 1})

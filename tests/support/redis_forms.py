@@ -14,7 +14,7 @@ ACL_RULES = ["+@read", "+@write", "+@scripting", "+@connection", "+time", "-@dan
 
 
 def valkey():
-    # No Debian release that CI runs on has it, and conda-forge does not for every processor.
+    # scripts/servers.sh has two places to look for it, and a machine may reach neither.
     try:
         program("valkey-server")
     except pytest.fail.Exception:

@@ -2,10 +2,7 @@
 
 from msgspec import json
 
-from callq.stores.contract import (
-    Exchange,
-    Reply,
-)
+from callq.stores.contract import Exchange, Reply
 from callq.stores.sql import claim, figures, settle, upkeep
 from callq.stores.sql.flow import Flow
 from callq.stores.sql.receipts import Receipt

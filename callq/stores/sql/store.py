@@ -203,6 +203,9 @@ class SqlStore(Store):
 
         return self._once(token, bool, move)
 
+    def definitions(self) -> list[str]:
+        return self.db.definitions()
+
     def close(self) -> None:
         self.db.close()
 
