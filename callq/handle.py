@@ -145,6 +145,9 @@ class Handle(Struct, Unawaited, eq=False, gc=False):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Handle) and other.id == self.id
 
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
     def __hash__(self) -> int:
         return hash(self.id)
 

@@ -64,8 +64,9 @@ def dump(value: object) -> dict[str, str]:
     pickler = _pickler()(buffer, protocol=5)
     try:
         pickler.dump(value)
-        # Some objects dump and then fail to load.
-        Unpickler(io.BytesIO(buffer.getvalue())).load()
+        # Some objects dump and then fail to load. Code is spared the trial, which would run its classes' hooks again.
+        if not pickler.has_code:
+            Unpickler(io.BytesIO(buffer.getvalue())).load()
     except OpenFile:
         verb = "is" if isinstance(value, io.IOBase) else "holds"
         raise ValueError(f"{verb} an open file, which cannot be stored. Pass its path instead") from None

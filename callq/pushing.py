@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import methodcaller
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
     from callq.client import Client
 
 _announced: set[str] = set()
-# The sends that a filter is holding back, as for a commit, by their jobs' ids.
+# Jobs that the store may not show until a commit: those whose send a filter holds, and the last with `connection=`.
 _held: WeakValueDictionary[str, object] = WeakValueDictionary()
+_uncommitted: deque[str] = deque(maxlen=10_000)
 
 
 def plain_write(store: Any, token: str, jobs: Sequence[NewJob]) -> dict[int, str]:
@@ -81,6 +83,8 @@ class Push:
                 send()
         else:
             self._store(self._drafts)
+        if self._write is not plain_write:
+            _uncommitted.extend([draft.id for draft in self._drafts])
         return [draft.handle for draft in self._drafts]
 
     def _wrap(self, draft: Draft) -> Callable[[], object] | None:
@@ -122,7 +126,7 @@ class Push:
         parents = list({parent for job in jobs if job.rules for parent in job.rules.parents if parent not in _held})
         known = self._client.records(parents, ()) if parents else {}
         for parent in parents:
-            if parent not in known:
+            if parent not in known and parent not in _uncommitted:
                 raise unknown_parent(parent)
 
     def _call(self, batch: Sequence[Draft]) -> None:

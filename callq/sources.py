@@ -37,9 +37,8 @@ def layer(values: Mapping[str, Any], source: str) -> Layer:
 def resolve(*layers: Layer) -> Settings:
     """The settings, with each given layer winning over those before it."""
     merged = {name: entry for given in layers for name, entry in given.items()}
-    start = (layer({"root": os.environ.get("CALLQ_ROOT") or None}, "CALLQ_ROOT") | merged).get("root")
-    settings = process.inherited or _discover(start[0] if start else os.getcwd())
-    return apply(settings, merged | {"root": (settings.root, start[1] if start else "default")})
+    start = merged.pop("root", None)
+    return apply(process.inherited or _discover(start), merged)
 
 
 def inherit(settings: Settings) -> None:
@@ -63,7 +62,9 @@ def find_file(folder: str) -> str | None:
     return None
 
 
-def _discover(folder: str) -> Settings:
+def _discover(start: tuple[str, str] | None) -> Settings:
+    start = start or layer({"root": os.environ.get("CALLQ_ROOT") or None}, "CALLQ_ROOT").get("root")
+    folder, source = start or (os.getcwd(), "default")
     path = find_file(folder)
     found = layer({"url": os.environ.get("REDIS_URL") or None}, "REDIS_URL")
     if path:
@@ -73,7 +74,7 @@ def _discover(folder: str) -> Settings:
     for name in CHECKS:
         variable = f"CALLQ_{name.upper()}"
         found |= layer({name: os.environ.get(variable) or None}, variable)
-    return structs.replace(apply(Settings(), found), root=os.path.dirname(path) if path else folder)
+    return apply(Settings(), found | {"root": (os.path.dirname(path) if path else folder, source)})
 
 
 def _read(path: str) -> dict[str, Any]:

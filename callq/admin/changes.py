@@ -29,7 +29,7 @@ class Changed(Struct):
 
 
 def count(which: Filter, change: Change | None = None, *, client: Client | None = None) -> int:
-    """How many jobs match; with `change`, how many it would reach."""
+    """How many jobs match; with `change`, how many it would reach. With `as_of`, it may be more."""
     client = api.loaded(client)
     states = which.states(_CHANGEABLE[change] if change else STATES)
     if which.parts() or (change and not client.link.address.kind.is_store):

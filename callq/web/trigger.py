@@ -81,6 +81,7 @@ def _short_lived(client: Client, queues: Sequence[str], limit: int) -> Client:
         given,
         limit=limit,
         max_time=_max_time(client),
+        grace=None,
         stop_when_empty=True,
         queues=tuple(dict.fromkeys(queues, 0).items()) or given.queues,
         # A job on the server's own thread could not be ended at its timeout.

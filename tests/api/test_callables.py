@@ -194,19 +194,15 @@ def test_only_a_runner_unpickles(project, sqlite):
     assert [mark.pid == worker.pid for mark in project.marks()] == [False]
 
 
-def test_a_scripts_own_class_is_unchanged_by_its_trip_and_must_be_able_to_come_back(project):
+def test_a_scripts_own_class_is_unchanged_by_its_trip(project):
     script = """
-        import callq, pytest
+        import callq
         RATE = 1
         class Order:
             def total(self): return 2 * RATE
-        class Odd(Exception):
-            def __init__(self, status, reason): super().__init__(status)
         back = callq.push(lambda order: order, args=[Order()]).result()
         RATE = 100
         assert (type(back), Order().total()) == (Order, 200)
-        with pytest.raises(callq.InvalidJob, match="cannot be stored"):
-            callq.push(print, args=[Odd(1, 2)])
     """
     project.python(script, env={"CALLQ_URL": "sync://"})
 

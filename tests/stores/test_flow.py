@@ -213,6 +213,7 @@ def test_a_job_that_expired_while_no_worker_was_about_holds_no_key(q, keys):
     old = q.push(unique="k", expires_in=60, **keys)
     q.store.advance(q.sender.token(), 61_000)
     new = q.push(unique="k", **keys)
+    q.advance(0)
     assert (new.duplicate, state(old), q.push(unique="k", **keys).id) == (False, "cancelled", new.id)
 
 

@@ -132,10 +132,9 @@ def test_one_call_may_settle_one_job_and_claim_the_next_from_another_queue(q):
     for _ in range(4):
         request = Exchange(LEASE, [Settlement(job, "done", True) for job in jobs], claim=Claim(shares=[1], last=last))
         reply = q.store.exchange(token := q.sender.token(), request)
-        assert ids(q.store.exchange(token, request).jobs) == ids(jobs := reply.jobs)
-        assert [q.counts(queue).get("running", 0) for queue in "ab"] == [
-            [job.queue for job in jobs].count(queue) for queue in "ab"
-        ]
+        jobs = reply.jobs
+        assert ids(q.store.exchange(token, request).jobs) == ids(jobs)
+        assert [queue for queue in "ab" if q.counts(queue).get("running") == 1] == [job.queue for job in jobs]
         order, last = order + ids(jobs), jobs[0].queue if jobs else ""
     assert (order, 0 < reply.next_due <= 60_001) == (ids(handles[index] for index in (0, 2, 1)), True)
     assert [(state(handle), handle.info().tries) for handle in handles] == [("done", 1)] * 3

@@ -52,6 +52,27 @@ def test_rules_hold_inside_a_transaction_and_a_refusal_leaves_it_usable(project,
     assert (total.result(0), twin.duplicate, last[0].result(0)) == (3, True, 2)
 
 
+def test_a_send_that_waits_for_the_commit_may_depend_on_a_job_in_that_transaction(engine):
+    held = []
+    callq.add_filter("callq/send", lambda send: lambda: held.append(send))
+    with engine.begin() as connection:
+        child = callq.push("a.b", depends_on=callq.push("a.b", connection=connection))
+    held.pop()()
+    assert state(child) == "blocked"
+
+
+def test_an_expired_jobs_key_is_taken_once_inside_a_transaction(engine):
+    q = Driver()
+    old = q.push(unique="k", expires_in=60, throttle={"concurrency": 1})
+    behind = q.push(throttle={"concurrency": 1})
+    q.store.advance(q.sender.token(), 61_000)
+    with engine.begin() as connection:
+        new, twin = (callq.push("a.b", unique="k", connection=connection) for _ in "ab")
+    q.advance(0), q.store.close()
+    assert (twin == new, twin != new, new.duplicate) == (True, False, False)
+    assert [state(handle) for handle in (old, behind, new)] == ["cancelled", "ready", "ready"]
+
+
 def test_more_jobs_than_one_call_takes_may_depend_on_one_from_the_same_transaction(engine):
     with engine.begin() as connection:
         parent = callq.push("a.b", connection=connection)

@@ -16,6 +16,7 @@ from support.waiting import wait_until
 
 SERVERS = {
     "redis": lambda: Redis("--appendonly", "yes", "--appendfsync", "always"),
+    "valkey": lambda: redis_forms.valkey("--appendonly", "yes", "--appendfsync", "always"),
     "postgres": databases.Postgres,
     "mysql": databases.Mariadb,
 }
@@ -25,7 +26,7 @@ def done():
     return sum(queue.done for queue in admin.status().queues)
 
 
-@pytest.mark.parametrize("kind", ["sqlite", *SERVERS, "valkey", "sentinel", "cluster", "tls", "acl", "unix"])
+@pytest.mark.parametrize("kind", ["sqlite", *SERVERS, "sentinel", "cluster", "tls", "acl", "unix"])
 def test_the_two_lines_work_with_only_the_url_changed_and_so_does_a_fork(project, use_store, kind):
     use_store(kind)
     project.python(

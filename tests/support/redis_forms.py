@@ -13,13 +13,13 @@ from support.waiting import wait_until
 ACL_RULES = ["+@read", "+@write", "+@scripting", "+@connection", "+time", "-@dangerous"]
 
 
-def valkey():
+def valkey(*options):
     # scripts/servers.sh has two places to look for it, and a machine may reach neither.
     try:
         program("valkey-server")
     except pytest.fail.Exception:
         pytest.skip("valkey-server cannot be had here")
-    return Redis(binary="valkey-server")
+    return Redis(*options, binary="valkey-server")
 
 
 class Tls(Redis):

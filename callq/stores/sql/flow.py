@@ -1,16 +1,15 @@
 """The changes of state, with what each means for unique keys, dependencies and throttles."""
 
+import math
 from collections.abc import Sequence
 
 from callq.stores.contract import DEFAULT_KEEP
 from callq.stores.sql.database import Database
-from callq.stores.sql.rows import WAKE, Extra, Row, Rows
+from callq.stores.sql.rows import WAKE, Extra, Row, Rows, read_extra
 from callq.tries import WAITING, State
 
 # In `waiting`: the job's parents have not been counted yet.
 UNCOUNTED = -1
-# Without a lock, so that a twin's push does not queue behind the job that it meets.
-_OVERDUE = f"SELECT id FROM {{jobs}} WHERE id = ? AND alarm = {WAKE} AND timer <= ?"
 
 
 class Flow(Rows):
@@ -68,21 +67,21 @@ class Flow(Rows):
         """Take a unique key. If a job has it already, that one's id is returned."""
         # On MySQL an insert that finds the key locks it, which would hold up its job until the application commits.
         for holder in self.db.committed("SELECT job FROM {uniques} WHERE name = ?", key) if self.borrowed else ():
-            if not self._expire(holder):
+            if not self._let_go_if_expired(key, holder):
                 return str(holder)
         while not self.db.execute("{insert_new} INTO {uniques} VALUES (?, ?) {if_new}", key, job_id).rowcount:
             holder = self.db.value("SELECT job FROM {uniques} WHERE name = ? {latest}", key)
-            if holder and not self._expire(holder):
+            if holder and not self._let_go_if_expired(key, holder):
                 return str(holder)
         return None
 
-    def _expire(self, job_id: str) -> bool:
-        """Cancel the job if its time has passed, which goes unnoticed while no worker is about."""
-        for row in self.load(self.db.column(_OVERDUE, job_id, self.now)).values():
-            if row.state in WAITING and row.extra.expires and row.extra.expires <= self.now:
-                self.finish(row, "cancelled", "expired")
-                return True
-        return False
+    def _let_go_if_expired(self, key: str, holder: str) -> bool:
+        """Upkeep will cancel such a job, but there may be no worker about. No row of `jobs` is locked for this."""
+        extra = self.db.value(f"SELECT extra FROM {{jobs}} WHERE id = ? AND alarm = {WAKE}", holder)
+        if not extra or (read_extra(extra).expires or math.inf) > self.now:
+            return False
+        self.db.execute("DELETE FROM {uniques} WHERE name = ? AND job = ?", key, holder)
+        return True
 
     def release_key(self, row: Row) -> None:
         if row.extra.unique:

@@ -97,8 +97,8 @@ class Postgres(Server):
         self._cursor.execute(";".join(["BEGIN ISOLATION LEVEL READ COMMITTED", lock, *self.definitions(), "COMMIT"]))
 
     def insert(self, table: str, columns: str, rows: Sequence[Sequence[object]]) -> None:
-        # An application's psycopg2 cursor has no `copy`.
-        if len(rows) < 20 or not hasattr(self._cursor, "copy"):
+        # An application's cursor may be of another kind, with no such `copy`.
+        if len(rows) < 20 or not isinstance(self._cursor, psycopg.Cursor):
             return super().insert(table, columns, rows)
         with self._cursor.copy(f"COPY {self.prefix}_{table} ({columns}) FROM STDIN") as copy:
             for row in rows:

@@ -59,15 +59,11 @@ local function finish(job, state, reason)
   end
 end
 
--- The id of the live job that has a unique key. With no worker about, one may have expired unnoticed.
+-- The id of the live job that has a unique key. Upkeep will cancel an expired one, but there may be no worker about.
 local function holder_of(key)
   local id = call('HGET', prefix .. 'unique', key)
   local job = id and load({id})[1]
-  if job and job.state ~= 'running' and (job.x.expires or math.huge) <= now then
-    finish(job, 'cancelled', 'expired')
-    return false
-  end
-  return id
+  return not (job and job.state ~= 'running' and (job.x.expires or math.huge) <= now) and id
 end
 
 local function erase(id, queue)
