@@ -28,17 +28,19 @@ class Proxy:
             while True:
                 near = self._listener.accept()[0]
                 try:
-                    far = socket.create_connection(("127.0.0.1", self.target))
+                    self._connect(near)
                 except OSError:
                     _hang_up(near)
-                    continue
-                self._sockets += near, far
-                doomed = threading.Event()
-                for source, sink in (near, far), (far, near):
-                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(
-                        target=self._pump, args=[source, sink, source is near, doomed], daemon=True
-                    ).start()
+
+    def _connect(self, near):
+        far = socket.create_connection(("127.0.0.1", self.target))
+        for each in near, far:
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Only now, as a cut may close them at once.
+        self._sockets.extend((near, far))
+        doomed = threading.Event()
+        for source, sink in (near, far), (far, near):
+            threading.Thread(target=self._pump, args=[source, sink, source is near, doomed], daemon=True).start()
 
     def _pump(self, source, sink, is_request, doomed):
         with suppress(OSError):
