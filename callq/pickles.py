@@ -5,7 +5,7 @@ import pickle
 import sys
 from base64 import b64decode, b64encode
 from functools import cache
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -57,6 +57,23 @@ class Unpickler(pickle.Unpickler):
         return lambda cls, state: cls if _is_own.setdefault(cls, False) else found(cls, state)
 
 
+def _try_without_code(value: object) -> None:
+    """A round trip in which classes and functions stay as they are: loading a class runs its bases' hooks again."""
+    code: dict[int, object] = {}
+
+    class Out(_pickler()):  # type: ignore[misc]
+        def persistent_id(self, part: object) -> int | None:
+            return id(code.setdefault(id(part), part)) if isinstance(part, type | FunctionType) else None
+
+    class In(pickle.Unpickler):
+        def persistent_load(self, key: int) -> object:
+            return code[key]
+
+    buffer = io.BytesIO()
+    Out(buffer, protocol=5).dump(value)
+    In(io.BytesIO(buffer.getvalue())).load()
+
+
 def dump(value: object) -> dict[str, str]:
     """The value's pickle, with its type's name for people. Raises ValueError, with the reason, if it has none."""
     name = f"{type(value).__module__}.{type(value).__qualname__}"
@@ -64,9 +81,11 @@ def dump(value: object) -> dict[str, str]:
     pickler = _pickler()(buffer, protocol=5)
     try:
         pickler.dump(value)
-        # Some objects dump and then fail to load. Code is spared the trial, which would run its classes' hooks again.
+        # Some objects dump and then fail to load.
         if not pickler.has_code:
             Unpickler(io.BytesIO(buffer.getvalue())).load()
+        elif not isinstance(value, FunctionType):
+            _try_without_code(value)
     except OpenFile:
         verb = "is" if isinstance(value, io.IOBase) else "holds"
         raise ValueError(f"{verb} an open file, which cannot be stored. Pass its path instead") from None

@@ -207,6 +207,24 @@ def test_a_scripts_own_class_is_unchanged_by_its_trip(project):
     project.python(script, env={"CALLQ_URL": "sync://"})
 
 
+def test_a_scripts_object_that_would_not_load_is_refused_and_its_class_is_not_made_again(project):
+    script = """
+        import callq, registry
+        class Declined(Exception, registry.Base):
+            def __init__(self, card, reason):
+                super().__init__(f"{card}: {reason}")
+        try:
+            callq.push("builtins.print", kwargs={"error": Declined(1, "expired")})
+        except callq.InvalidJob as error:
+            print(error)
+        print(registry.made)
+    """
+    project.write("registry.py", "made = []\nclass Base:\n    def __init_subclass__(cls): made.append(cls.__name__)")
+    refusal, after = project.python(script).stdout.splitlines()
+    assert 'kwargs["error"] is a __main__.Declined, which cannot be stored' in refusal and "'reason'" in refusal
+    assert after == "['Declined']"
+
+
 def test_a_runner_sees_each_pushs_own_copy_of_a_scripts_class(project, sqlite):
     project.python("""
         import callq, jobs
