@@ -22,7 +22,8 @@ def _driver_connection(given: Any) -> Any:
     if hasattr(given, "ensure_connection"):
         given.ensure_connection()
         return given.connection
-    if callable(getattr(given, "connection", None)):
+    # A pooled sqlite3 connection is callable too.
+    if not hasattr(given, "dbapi_connection") and callable(getattr(given, "connection", None)):
         given = given.connection()
     if hasattr(given, "exec_driver_sql"):
         # Or SQLAlchemy would not know that it has anything to commit.

@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 
 import callq
 from callq import admin
+from callq.stores.contract import Claim
 
 from support.contract import Driver, state
 
@@ -26,10 +27,11 @@ def engine(request, use_store):
     engine.dispose()
 
 
-@pytest.fixture(params=["driver", "connection", "session"])
+@pytest.fixture(params=["driver", "pooled", "connection", "session"])
 def connection(request, engine):
     with closing(engine.raw_connection()) as pooled, engine.connect() as connection, Session(engine) as session:
-        yield {"driver": pooled.dbapi_connection, "connection": connection, "session": session}[request.param]
+        forms = {"driver": pooled.dbapi_connection, "pooled": pooled, "connection": connection, "session": session}
+        yield forms[request.param]
 
 
 def test_a_job_is_seen_after_a_commit_and_never_after_a_rollback(connection):
@@ -99,6 +101,34 @@ def test_an_open_transaction_holds_up_no_worker_and_no_other_push(engine):
         q.advance(1800), q.push(), q.claim(), q.lapse(), q.run("failed")
     assert q.claim(queues=["default"])[0].id == child.id
     q.store.close()
+
+
+@pytest.mark.parametrize("engine", ["postgres", "mysql"], indirect=True)
+def test_an_uncommitted_throttled_job_holds_up_no_key(engine):
+    q = Driver()
+    with engine.begin() as connection:
+        callq.push("a.b", throttle={"key": "a", "concurrency": 5}, connection=connection)
+        for key in "abcdefg":
+            handle = q.push(throttle={"key": key, "concurrency": 5})
+            assert q.run().id == handle.id
+    q.store.close()
+
+
+@pytest.mark.parametrize("engine", ["postgres", "mysql"], indirect=True)
+def test_a_due_job_that_a_transaction_holds_does_not_make_workers_spin(engine):
+    q = Driver()
+    handle = q.push(unique="k", debounce=60)
+    with engine.connect() as connection:
+        callq.push("a.b", unique="k", debounce=60, connection=connection)
+        q.advance(61)
+        assert q.exchange(claim=Claim()).next_due == -1
+    assert q.run().id == handle.id
+    q.store.close()
+
+
+def test_a_refusal_part_way_says_how_many_jobs_were_written(engine):
+    with engine.begin() as connection, pytest.raises(callq.InvalidJob, match="the first 1,000 were stored"):
+        callq.push_many([*["a.b"] * 1200, {"callback": "a.b", "depends_on": "f" * 32}], connection=connection)
 
 
 def test_a_connection_with_no_transaction_makes_an_ordinary_push(engine):

@@ -25,12 +25,14 @@ def exchange(flow: Flow, token: str, request: Exchange) -> Reply:
         upkeep.recover(flow, reply)
     if request.upkeep or request.settle:
         reply.behind = upkeep.trim_recent(flow, by_age=request.upkeep) | upkeep.empty_trash(flow)
-    if (due := upkeep.next_timer(flow)) and due <= flow.now:
-        upkeep.run_timers(flow)
+    # A due job that an open transaction holds is no cause to look again at once, or the worker would spin.
+    dealt_with = 0
+    if (due := upkeep.next_timer(flow)) and due <= flow.now and not upkeep.run_timers(flow):
+        dealt_with = flow.now
     if request.claim and receipt.reply is None:
         reply.jobs = claim.Claiming(flow, request.claim, token, request.lease).run()
     if due or (request.claim and len(reply.jobs) < request.claim.slots):
-        reply.next_due = -1 if (due := upkeep.next_timer(flow)) is None else max(due - flow.now, 0)
+        reply.next_due = -1 if (due := upkeep.next_timer(flow, dealt_with)) is None else max(due - flow.now, 0)
     # An empty look writes nothing, or idle workers on SQLite would keep waking each other.
     if request.settle or request.figures or reply.jobs:
         receipt.keep(reply.overruled)

@@ -135,11 +135,14 @@ class Flow(Rows):
 
     def _admit(self, key: str) -> None:
         """Make the first job of each of a key's lines ready if the throttle lets it start, and blocked if not."""
-        ready = self.select("line", "throttle = ? AND state = 'ready'", key)
+        ready = self.pick("line", "throttle = ? AND state = 'ready'", key)
         fronts = {row.queue: row for row in ready}
         after = ""
-        first = "throttle = ? AND state = 'blocked' AND queue > ? ORDER BY queue, priority, since, seq LIMIT 1"
-        while blocked := self.select("line", first, key, after):
+        later, first = (
+            "throttle = ? AND state = 'blocked' AND queue > ?",
+            "ORDER BY queue, priority, since, seq LIMIT 1",
+        )
+        while blocked := self.pick("line", later, key, after, tail=first):
             after = blocked[0].queue
             rival = fronts.get(after)
             if not rival or blocked[0].place < rival.place:

@@ -119,11 +119,17 @@ class Rows:
         found = self.db.rows(f"SELECT {COLUMNS} FROM {{jobs}} {{by_{index}}} WHERE {condition} {lock}", *values)
         return [self.adopt(row) for row in found]
 
-    def running(self, condition: str, *values: object, lock: str = "{lock}") -> list[Row]:
-        """Found without a lock, then locked by id. On MySQL a locking scan would hold every other worker's rows too."""
-        where = f"state = 'running' AND {condition}"
-        ids = self.db.column(f"SELECT id FROM {{jobs}} WHERE {where} LIMIT {MAX_JOBS}", *values)
+    def pick(self, index: str, where: str, *values: object, tail: str = "", lock: str = "{lock}") -> list[Row]:
+        """Found without a lock, then locked by id.
+
+        On MySQL a locking scan holds rows that it only passes, and waits for the one after its last, even for an
+        application's uncommitted push.
+        """
+        ids = self.db.column(f"SELECT id FROM {{jobs}} {{by_{index}}} WHERE {where} {tail}", *values)
         return self.select("id", f"id {{among}} AND {where}", ids, *values, lock=lock) if ids else []
+
+    def running(self, condition: str, *values: object, lock: str = "{lock}") -> list[Row]:
+        return self.pick("state", f"state = 'running' AND {condition}", *values, tail=f"LIMIT {MAX_JOBS}", lock=lock)
 
     def load(self, ids: Iterable[str]) -> dict[str, Row]:
         wanted = list(ids)

@@ -7,16 +7,18 @@ from callq.stores.sql.rows import RECENT, RECENT_COUNT, TRASH, WAKE
 _SKIP = "{skip_locked}"
 
 
-def next_timer(flow: Flow) -> int | None:
-    return flow.db.value(f"SELECT timer FROM {{jobs}} WHERE alarm = {WAKE} ORDER BY timer LIMIT 1")  # type: ignore[no-any-return]
+def next_timer(flow: Flow, after: int = 0) -> int | None:
+    select = f"SELECT timer FROM {{jobs}} WHERE alarm = {WAKE} AND timer > ? ORDER BY timer LIMIT 1"
+    return flow.db.value(select, after)  # type: ignore[no-any-return]
 
 
-def run_timers(flow: Flow) -> None:
-    for row in flow.select(
-        "timer", f"alarm = {WAKE} AND timer <= ? ORDER BY timer, seq LIMIT {MAX_JOBS}", flow.now, lock=_SKIP
-    ):
+def run_timers(flow: Flow) -> bool:
+    """Returns whether more may be due, beside those that another transaction holds."""
+    due = f"alarm = {WAKE} AND timer <= ? ORDER BY timer, seq LIMIT {MAX_JOBS}"
+    for row in (rows := flow.select("timer", due, flow.now, lock=_SKIP)):
         flow.review(row)
     flow.commit()
+    return len(rows) == MAX_JOBS
 
 
 def recover(flow: Flow, reply: Reply) -> None:
