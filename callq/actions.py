@@ -56,8 +56,9 @@ def add_action(
         keys[_MARK] = name
     # A mistake shows here, where it was made, and not at the first do_action.
     drafts.draft({**keys, "callback": callback if isinstance(callback, str) else name + ".callback"}, Settings())
-    late = accepted_args is None and (isinstance(callback, str | type) or not callable(callback))
-    if accepted_args is None and not late and callable(callback):
+    # Only the runner has the import or the instance, and so knows for sure how many arguments are taken.
+    late = accepted_args is None
+    if late and callable(callback) and not isinstance(callback, type):
         accepted_args = callables.arity(callback)
 
     def push(*args: Any) -> None:

@@ -41,6 +41,15 @@ class Draft(NewJob, eq=False, gc=False):
         self.id = job_id
         self.body = signing.sign(settings, "job", job_id, signing.strip(self.body))
 
+    def repoint(self, moved: dict[str, str], settings: Settings) -> None:
+        """Depend on other jobs, in place of those with the old ids."""
+        assert self.rules
+        body = bodies.parse(signing.strip(self.body))
+        parents = [moved.get(parent, parent) for parent in body.options["depends_on"]]
+        body.options["depends_on"] = self.values[-1]["depends_on"] = parents
+        self.rules.parents = list(dict.fromkeys(parents))
+        self.body = signing.sign(settings, "job", self.id, bodies.encode(body))
+
 
 def call(function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> dict[str, Any]:
     """The job that calls `function` with these arguments, which a type checker can check."""

@@ -79,7 +79,7 @@ class Try(Struct, eq=False):
             self._restore(*self._open())
         claimed = self.claimed
         job = self.job or Job(claimed.id, claimed.queue, bodies.header(claimed.body).callback, [], {}, {}, {})
-        error = self.error or JobFailed(failure.summary, failure.kind, failure.traceback)
+        error = JobFailed(failure.summary, failure.kind, failure.traceback) if self.error is None else self.error
         name, args = ("callq/job_failed", (error, job)) if delay is None else ("callq/job_retrying", (job, delay))
         if hooks.announce(name):
             yield from _guarded(name, *args)

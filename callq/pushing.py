@@ -13,6 +13,7 @@ from callq import drafts, hooks
 from callq.drafts import Draft
 from callq.errors import InvalidJob, StoreError
 from callq.handle import Handle
+from callq.settings import Settings
 from callq.stores.contract import NewJob, Write, in_calls
 from callq.stores.refusals import unknown_parent
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 _announced: set[str] = set()
 # Jobs that the store may not show until a commit: those whose send a filter holds, and the last with `connection=`.
-_held: WeakValueDictionary[str, object] = WeakValueDictionary()
+_held: WeakValueDictionary[str, "_Send"] = WeakValueDictionary()
 _uncommitted: deque[str] = deque(maxlen=10_000)
 
 
@@ -44,6 +45,21 @@ def push_bare(client: "Client", job: Any) -> Handle | None:
         raise
     hooks.counts["callq/after_push"] += 1
     return Handle(client, draft.id)
+
+
+class _Send:
+    """The call that stores one job, which a "callq/send" filter may hold back."""
+
+    def __init__(self, draft: Draft, store: Callable[[Sequence[Draft]], None], settings: Settings) -> None:
+        self.draft, self._store, self._settings = draft, store, settings
+        parents = map(_held.get, draft.rules.parents if draft.rules else ())
+        self._held_parents = {parent.draft.id: parent.draft.handle for parent in parents if parent}
+
+    def __call__(self) -> None:
+        # A parent that was held too may have met a twin since, and taken its id.
+        if moved := {old: handle.id for old, handle in self._held_parents.items() if handle.id != old}:
+            self.draft.repoint(moved, self._settings)
+        self._store([self.draft])
 
 
 class Push:
@@ -89,7 +105,7 @@ class Push:
 
     def _wrap(self, draft: Draft) -> Callable[[], object] | None:
         """Run the hooks that come before the store. Returns what a filter put in place of the send, if one did."""
-        job, own = draft.view(), partial(self._store, [draft])
+        job, own = draft.view(), _Send(draft, self._store, self._client.settings)
         try:
             hooks.run("callq/before_push", job)
             # A push in the application's transaction, or a schedule's, must be written now or not at all.
@@ -169,6 +185,8 @@ def _report(error: Exception, batch: Sequence[Draft], every: list[Draft]) -> Non
         else:
             fate = "The job was not stored."
         error.args = (f"{error} {fate}",)
+    elif isinstance(error, InvalidJob) and (stored := every.index(batch[0])):
+        error.args = (f"{error} Of {len(every):,} jobs, the first {stored:,} were stored and the rest were not.",)
     for draft in batch:
         hooks.fire("callq/push_exception", error, draft.view(), logged=True)
 

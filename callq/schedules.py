@@ -40,8 +40,9 @@ class Schedule:
                 raise ValueError("must have True or False as its overlap")
             for key in job.keys() & {"run_at", "debounce", "depends_on"}:
                 raise ValueError(f"cannot use {key}")
-            for key in job.keys() & {"cron", "every"}:
-                raise ValueError(f'has "{key}" in its job, where it has no effect. Use schedule(job).{key}(...)')
+            for key in job.keys() & _TIMING:
+                use = f"schedule(job).{key}(...)" if key in ("cron", "every") else f"schedule(job, {key}=...)"
+                raise ValueError(f'has "{key}" in its job, where it has no effect. Use {use}, or put it in "meta"')
         self._set(timezone)
 
     @contextmanager
@@ -58,7 +59,7 @@ class Schedule:
 
     def _set(self, timezone: str | None, cron: str = "* * * * *", period: int = 0) -> Self:
         with self._checking("has a timezone that "):
-            zone = self._timetable.zone if timezone is None else settings.zone(getattr(timezone, "key", timezone))
+            zone = self._timetable.zone if timezone is None else settings.zone(str(timezone))
         self._timetable = Timetable(cron, zone, period)
         return self
 
@@ -192,17 +193,28 @@ class Scheduler:
         else:
             self._met.add(each.name)
             return []
+        handles = self._push(each, old, cursor, runs, each.overlap)
+        self._met.add(each.name)
+        return handles
 
+    def run_now(self, each: Schedule) -> Handle:
+        """Push its job outside the timetable. It counts as the last run, so that no slot overlaps it."""
+        now, cursors = self.client.link.read(lambda store: store.cursors())
+        old = cursors.get(each.name)
+        cursor = old or Cursor(pattern_of(each.timetable(self.client.settings)), now)
+        # If it meets a twin, or a slot has just fired, an ordinary push gives the right handle.
+        return next(iter(self._push(each, old, cursor, 1, overlap=True)), None) or self.client.push(each.job)
+
+    def _push(self, each: Schedule, old: Cursor | None, cursor: Cursor, runs: int, overlap: bool) -> list[Handle]:
         def write(store: Any, token: str, jobs: Sequence[NewJob]) -> dict[int, str]:
             # A slot has one attempt, so a debounce that the settings give the callback cannot apply.
             for job in jobs:
                 if job.rules and job.rules.debounce:
                     job.rules.debounce, job.rules.unique = False, None
-            pushed = store.fire(token, each.name, old.slot if old else -1, cursor, jobs, each.overlap)
+            pushed = store.fire(token, each.name, old.slot if old else -1, cursor, jobs, overlap)
             return {} if pushed else {index: job.id for index, job in enumerate(jobs)}
 
         handles = self.client.send([each.job] * runs, {}, write) if runs else []
         if not runs:
             self.client.link.write(lambda store, token: write(store, token, []))
-        self._met.add(each.name)
         return [handle for handle in handles if not handle.duplicate]

@@ -31,7 +31,9 @@ process = Process()
 
 
 def layer(values: Mapping[str, Any], source: str) -> Layer:
-    return {name: (check(name, value, source), source) for name, value in values.items() if value is not None}
+    # An empty URL is a variable that was not set, and must not hide the one that another source gives.
+    given = {name: value for name, value in values.items() if value is not None and (name, value) != ("url", "")}
+    return {name: (check(name, value, source), source) for name, value in given.items()}
 
 
 def resolve(*layers: Layer) -> Settings:
@@ -44,6 +46,12 @@ def resolve(*layers: Layer) -> Settings:
 def inherit(settings: Settings) -> None:
     process.inherited = settings
     process.pinned = {name: (getattr(settings, name), settings.sources.get(name, "default")) for name in STORE}
+
+
+def as_variables(settings: Settings) -> dict[str, str]:
+    """What leads a program that a job starts to the same store. A password in the file stays there."""
+    given = [name for name in STORE if not settings.sources.get(name, "default").endswith(("default", *FILES))]
+    return {f"CALLQ_{name.upper()}": getattr(settings, name) for name in ("root", *given)}
 
 
 def apply(settings: Settings, given: Layer) -> Settings:
@@ -66,7 +74,7 @@ def _discover(start: tuple[str, str] | None) -> Settings:
     start = start or layer({"root": os.environ.get("CALLQ_ROOT") or None}, "CALLQ_ROOT").get("root")
     folder, source = start or (os.getcwd(), "default")
     path = find_file(folder)
-    found = layer({"url": os.environ.get("REDIS_URL") or None}, "REDIS_URL")
+    found = layer({"url": os.environ.get("REDIS_URL")}, "REDIS_URL")
     if path:
         found |= layer(table := _read(path), path)
         if "root" in table:

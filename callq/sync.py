@@ -72,5 +72,6 @@ def run(client: "Client", pushes: Sequence[tuple[Draft, Callable[[], None], Call
         if not jobs:
             break
         errors.append(run_claimed(client, jobs[0], once=True))
-    for error in filter(None, errors):
-        raise error
+    for error in errors:
+        if error is not None:
+            raise error

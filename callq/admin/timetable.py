@@ -40,8 +40,8 @@ def list_schedules(*, client: Client | None = None) -> list[ScheduleStatus]:
 
 def run_schedule(name: str, *, client: Client | None = None) -> Handle:
     """Push a schedule's job now. Its timetable goes on as it was."""
-    client = api.loaded(client)
-    declared = {each.name: each for each in schedules.every_schedule(client.settings)}
+    scheduler = schedules.Scheduler(api.loaded(client))
+    declared = {each.name: each for each in scheduler.schedules}
     if name not in declared:
         raise SettingsError(f'There is no schedule "{name}". {suggestion(name, declared)}')
-    return client.push(declared[name].job)
+    return scheduler.run_now(declared[name])

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import click
 from msgspec import json, structs
 
-from callq import api, settings, sources
+from callq import api, sources
 from callq.client import Client
 from callq.errors import CallqError, InvalidJob, LoginRefused, PluginError, SettingsError, Unsupported, WorkerError
 from callq.text import as_lines, as_text
@@ -78,7 +78,7 @@ class Main(click.Group):
 
 
 def pin(name: str, value: object, source: str) -> None:
-    sources.process.pinned = sources.process.pinned | {name: (settings.check(name, value, source), source)}
+    sources.process.pinned = sources.process.pinned | sources.layer({name: value}, source)
     api.default_client.cache_clear()
 
 

@@ -24,7 +24,7 @@ from callq.cli.common import (
 from callq.client import Client
 from callq.info import JobInfo
 from callq.stores.contract import Change
-from callq.text import SHORT_ID, as_lines, as_text, jobs_text
+from callq.text import SHORT_ID, as_lines, as_text, jobs_text, shown
 from callq.tries import STATES, WAITING
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -75,11 +75,11 @@ def _moment(job: JobInfo) -> Any:
 def _show(job: JobInfo, result: object) -> None:
     facts: dict[str, object] = {"id": job.id, "state": job.state, "reason": job.reason, "callback": job.callback}
     facts |= {"queue": job.queue, "tries": str(job.tries), "lost": job.lost, "progress": job.progress}
-    facts |= {name: getattr(job, name) and repr(getattr(job, name))[:5000] for name in _VALUES}
+    facts |= {name: getattr(job, name) and shown(getattr(job, name), 5000) for name in _VALUES}
     facts |= {"args": "(dropped once done, as they were big)"} if job.arguments_dropped else {}
     times = {"pushed": job.pushed_at, "due": job.state == "scheduled" and job.run_at, "started": job.started_at}
     facts |= {name: when and tables.absolute(when) for name, when in (times | {"ended": job.ended_at}).items()}
-    facts |= {"result": repr(result)[:5000]} if job.state == "done" else {}
+    facts |= {"result": shown(result, 5000)} if job.state == "done" else {}
     for name, value in facts.items():
         if value:
             click.echo(f"{click.style(f'{name:<9}', bold=True)} {tables.coloured(as_text(value))}")

@@ -128,7 +128,11 @@ def _work(queues: tuple[str, ...], turn: int | None = None, has_bar: bool = Fals
     # What exists now stays for good, and the collector need not walk it between batches.
     gc.freeze()
     gc.set_threshold(20_000)
-    worker.run()
+    try:
+        worker.run()
+    finally:
+        # A program that calls this command goes on.
+        gc.unfreeze()
     if worker.console_is_stuck:
         # An ordinary exit would wait for the stream too.
         os._exit(0)

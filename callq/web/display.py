@@ -1,16 +1,12 @@
 """Anyone's values as short text. The templates escape it."""
 
 import time
-from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import chain, islice
 
 from callq import durations
 from callq.info import JobInfo
-from callq.text import as_lines
-
-_BRACKETS = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", dict: "{}"}
-_DEEPEST = 20
+from callq.text import as_lines, cut, shown
 
 
 def visible(thing: object) -> object:
@@ -20,10 +16,6 @@ def visible(thing: object) -> object:
     return "" if thing is None else thing
 
 
-def cut(text: str, most: int = 200) -> str:
-    return text if len(text) <= most else f"{text[:most]}…"
-
-
 def cut_middle(text: str, most: int = 12_000) -> str:
     """For a traceback, whose end matters as much as its start."""
     if len(text) <= most:
@@ -31,38 +23,9 @@ def cut_middle(text: str, most: int = 12_000) -> str:
     return f"{text[: most // 2]}\n… {len(text) - most:,} characters are not shown …\n{text[-most // 2 :]}"
 
 
-def _pieces(thing: object, most: int, depth: int = 0) -> Iterator[str]:
-    if isinstance(thing, str | bytes):
-        yield repr(thing[: most + 1])
-    elif isinstance(thing, int) and thing.bit_length() > 4000:
-        yield f"<an integer of {thing.bit_length():,} bits>"
-    elif isinstance(thing, list | tuple | set | frozenset | dict) and thing:
-        opening, closing = iter(_BRACKETS.get(type(thing), "[]"))
-        yield opening
-        for index, item in enumerate(thing if depth < _DEEPEST else ()):
-            yield ", " * bool(index)
-            yield from _pieces(item, most, depth + 1)
-            if isinstance(thing, dict):
-                yield ": "
-                yield from _pieces(thing[item], most, depth + 1)
-        yield "…" if depth == _DEEPEST else "," * (isinstance(thing, tuple) and len(thing) == 1)
-        yield closing
-    else:
-        yield str(thing) if isinstance(thing, datetime) else repr(thing)
-
-
-def value(thing: object, most: int = 2000) -> str:
-    """Like `repr`, but it reads no more of a huge value than it shows."""
-    text = ""
-    for piece in _pieces(thing, most):
-        if len(text := text + piece) > most:
-            break
-    return cut(text, most)
-
-
 def arguments(job: JobInfo, most: int = 90) -> str:
-    named = (f"{cut(str(name), most)}={value(each, most)}" for name, each in job.kwargs.items())
-    return cut(", ".join(islice(chain((value(each, most) for each in job.args), named), 12)), most)
+    named = (f"{cut(str(name), most)}={shown(each, most)}" for name, each in job.kwargs.items())
+    return cut(", ".join(islice(chain((shown(each, most) for each in job.args), named), 12)), most)
 
 
 def number(count: float) -> str:

@@ -11,7 +11,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
-from callq.errors import CallqError, JobNotFound, StoreError, Unsupported
+from callq.errors import CallqError, InvalidJob, JobNotFound, StoreError, Unsupported
 from callq.web import access
 from callq.web.queries import Query, Refusal
 from callq.web.site import Site
@@ -29,7 +29,7 @@ _TITLES = {
     501: "Not on this store",
     503: "The store is not answering",
 }
-_STATUSES: dict[type[CallqError], int] = {JobNotFound: 404, Unsupported: 501, StoreError: 503}
+_STATUSES: dict[type[CallqError], int] = {InvalidJob: 400, JobNotFound: 404, Unsupported: 501, StoreError: 503}
 
 _log = logging.getLogger("callq.web")
 

@@ -1,6 +1,7 @@
 """The endpoints that programs call: metrics, health and the trigger."""
 
 from collections.abc import Iterator
+from operator import methodcaller
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,6 +10,8 @@ from starlette.responses import JSONResponse, Response
 
 from callq import admin
 from callq.errors import CallqError
+from callq.options import DEFAULT_PRIORITY
+from callq.stores.contract import NewJob
 from callq.tries import STATES
 from callq.web import access
 from callq.web.queries import Refusal
@@ -80,4 +83,6 @@ def trigger(visit: Visit) -> Response:
     if site.read_only:
         raise Refusal(403, "This dashboard is read-only, so it runs no jobs.")
     queues, limit = visit.query.queues(), visit.query.number("limit", DEFAULT_LIMIT, HIGHEST_LIMIT)
+    for queue in queues:
+        site.client.link.read(methodcaller("check", NewJob("", queue, DEFAULT_PRIORITY, b"")))
     return JSONResponse(site.trigger.run(site.project, queues, limit))

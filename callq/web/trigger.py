@@ -64,7 +64,7 @@ class Trigger:
         threading.Thread(target=work, name="callq-trigger", daemon=True).start()
         if wait([ended], _max_time(client) + LAST_WAIT).done:
             ended.result()
-            return workers[0].counts, workers[0].counts["ready"]
+            return workers[0].counts, 0
         return (workers[0].counts, len(workers[0].running)) if workers else (Counter(), 0)
 
 

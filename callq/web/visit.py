@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from callq import __version__, admin, info
-from callq.text import jobs_text
+from callq.text import cut, jobs_text, shown
 from callq.tries import STATES
 from callq.web import access, display
 from callq.web.queries import Query, own_page
@@ -33,9 +33,11 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-for _name in "age arguments compact cut cut_middle duration number percent relative stamp value".split():  # noqa: SIM905
+for _name in "age arguments compact cut_middle duration number percent relative stamp".split():  # noqa: SIM905
     _templates.filters[_name] = getattr(display, _name)
 _templates.filters |= {
+    "cut": cut,
+    "value": shown,
     "jobs_text": jobs_text,
     "literal_glob": glob.escape,
     "moment": lambda seconds: info.moment(seconds * 1000),
@@ -101,7 +103,7 @@ class Visit:
     def redirect(self, page: str, notice: str = "") -> Response:
         response = RedirectResponse(self.base + page, 303)
         if notice:
-            self.set_cookie(response, "notice", quote(display.cut(notice, 300), safe="", errors="replace"), 30)
+            self.set_cookie(response, "notice", quote(cut(notice, 300), safe="", errors="replace"), 30)
         return response
 
     def set_cookie(self, response: Response, purpose: str, value: str, seconds: int | None = None) -> None:

@@ -1,12 +1,11 @@
 """What a worker reports. An event is a dict: the `callq/report` filter gets it, and `--log-format json` prints it."""
 
 import os
-from reprlib import Repr
 from typing import Any
 
 from callq import bodies, durations, policy
 from callq.settings import Settings
-from callq.text import SHORT_ID, as_text
+from callq.text import SHORT_ID, as_text, shown
 from callq.tries import Outcome, Settlement
 from callq.worker.runners import Task
 
@@ -16,10 +15,7 @@ Settled = tuple[Task, Outcome, Settlement]
 
 # These are never hidden by --quiet.
 TROUBLE = frozenset({"retrying", "failed", "refused", "lost", "recovered", "warning", "outage", "reconnected"})
-
-_brief = Repr()
-_brief.maxstring = _brief.maxother = _brief.maxlong = 200
-_brief.maxlist = _brief.maxtuple = _brief.maxdict = _brief.maxset = 20
+_PLAIN_KEYS = {"event", "time", "id", "callback", "queue", "try", "duration"}
 
 
 def of_tries(tries: list[Settled], overruled: dict[str, str], now: float, settings: Settings) -> list[Event]:
@@ -45,7 +41,7 @@ def of_tries(tries: list[Settled], overruled: dict[str, str], now: float, settin
             body = bodies.preview(job.body)
             values = {"args": body.args, "kwargs": body.kwargs, "meta": body.meta}
             values |= {"result": bodies.preview_result(outcome.result)} if outcome.kind == "done" else {}
-            event |= {name: _brief.repr(value) for name, value in values.items()}
+            event |= {name: shown(value, 500) for name, value in values.items()}
         events.append(event)
     return events
 
@@ -67,8 +63,9 @@ def _details(task: Task, outcome: Outcome, asked: Settlement, state: str, now: f
 
 def summary(event: Event) -> str:
     """An event as one line of text, without its time."""
-    # The plain success, with its seven keys, is nearly every event of a busy worker.
-    if len(event) == 7 and event["event"] == "done" and event["queue"] == "default" and event["duration"] < 0.01:
+    # The plain success is nearly every event of a busy worker.
+    is_plain = event.keys() == _PLAIN_KEYS and event["event"] == "done"
+    if is_plain and event["queue"] == "default" and event["duration"] < 0.01:
         name, short, millis = event["callback"], event["id"][:SHORT_ID], event["duration"] * 1000
         line = f"done      {name} {short} {millis:.2f}ms try {event['try']}"
         return line if line.isprintable() else as_text(line)

@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from io import RawIOBase
 from typing import Any, Protocol
 
+from callq import sources
 from callq.execute import Interrupted
 from callq.settings import Settings
 from callq.worker import protocol, runner
@@ -58,6 +59,7 @@ class Process:
                 stdout=out,
                 stderr=err,
                 pass_fds=(orders, answers),
+                env=os.environ | sources.as_variables(settings),
                 start_new_session=True,
             )
             undo.callback(_end, self._process)

@@ -73,23 +73,27 @@ class Reporter:
             weight = 0
             for _ in range(len(self._waiting)):
                 size, make = self._waiting.popleft()
-                found += make() or ()
+                try:
+                    found += make() or ()
+                except BaseException:
+                    # With this thread gone, nothing would read what jobs print, and they would block.
+                    _log.exception("A report or a hook of the worker failed.")
                 weight += size
             self._show(found)
             self._shown += weight
             time.sleep(GATHER)
 
     def _show(self, found: list[Event]) -> None:
-        if hooks.heard("callq/report"):
-            found = [event for event in map(_filtered, found) if event]
         try:
+            if hooks.heard("callq/report"):
+                found = [event for event in map(_filtered, found) if event]
             if _log.hasHandlers():
                 for event in found:
                     _to_log(event)
             # A console that has closed, or a full disk, is no reason to stop working.
             with suppress(OSError):
                 self._console.show(found)
-        except Exception:
+        except BaseException:
             _log.exception('An event could not be shown. Did a "callq/report" filter change its fields?')
 
 

@@ -163,12 +163,19 @@ def _memory() -> int:
 
 def _restorer() -> Callable[[], None]:
     """What undoes the changes by which one job most often breaks the next."""
+    # signal.getsignal wraps this in a look-up that would add a fifth to a quick job's cost.
+    from _signal import getsignal  # type: ignore[import-not-found]
+
     folder = os.open(".", os.O_RDONLY)
     streams = [sys.stdout, sys.stderr]
+    handlers = [(number, getsignal(number)) for number in (signal.SIGTERM, signal.SIGINT)]
 
     def restore() -> None:
         os.fchdir(folder)
         signal.alarm(0)
+        for number, handler in handlers:
+            if getsignal(number) is not handler:
+                signal.signal(number, handler)
         if streams[0].closed or streams[1].closed:
             streams[:] = (open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False) for fd in (1, 2))  # noqa: SIM115
         sys.stdout, sys.stderr = streams

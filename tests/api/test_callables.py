@@ -1,5 +1,7 @@
 import json
+import os
 import sqlite3
+import subprocess
 import sys
 from contextlib import closing
 
@@ -250,6 +252,17 @@ def test_a_scripts_function_runs_when_pushed_from_a_spawned_process(project, sql
     project.write("script.py").unlink()
     project.drain()
     assert project.names() == ["ran"]
+
+
+@pytest.mark.parametrize("by", ["flags", "file"])
+def test_a_program_that_a_job_starts_pushes_to_its_workers_store(project, redis_server, tmp_path_factory, by):
+    given = {"url": redis_server.url, "namespace": f"t{os.urandom(6).hex()}"}
+    project.write("callq.toml", "".join(f'{name} = "{value}"\n' for name, value in given.items() if by == "file"))
+    child = "import callq, os; callq.push('jobs.mark', args=['CALLQ_URL' in os.environ])"
+    with callq.Client(**given) as client:
+        client.push(callq.call(subprocess.check_call, [sys.executable, "-c", child], cwd=tmp_path_factory.mktemp("a")))
+    project.drain(*(f"--{name}={value}" for name, value in given.items() if by == "flags"))
+    assert project.names() == [by == "flags"]
 
 
 def test_a_class_method_written_in_c_needs_no_instance(callq_queue):

@@ -120,3 +120,10 @@ def test_a_background_action_pushes_a_job_in_place_of_the_call(project, callq_qu
         callq.add_action("login", "jobs.mark", background={"delay": "soon"})
     with pytest.raises(callq.HookError, match="without end"):
         callq.add_action("callq/after_push", "jobs.mark", background=True)
+
+
+def test_a_background_method_gets_as_many_arguments_as_it_takes_beside_self(project, callq_queue):
+    project.write("audit.py", "import jobs\nclass Audit:\n    def login(self, user): jobs.mark(user)")
+    callq.add_action("login", __import__("audit").Audit.login, background=True)
+    callq.do_action("login", 1, 2)
+    assert (callq_queue.drain(), project.names()) == (1, [1])

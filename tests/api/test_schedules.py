@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC
 
 import pytest
 
@@ -156,3 +157,25 @@ def test_missed_runs_are_made_up_one_after_another(q):
         assert (fire(), fire()) == (1, 0)
         q.run()
     assert fire() == 0
+
+
+def test_no_slot_overlaps_a_run_that_was_started_by_hand(q):
+    callq.schedule("a.b").hourly()
+    fire()
+    handle = admin.run_schedule("a.b")
+    q.advance(HOUR)
+    assert (fire(), q.run().id) == (0, handle.id)
+    q.advance(HOUR)
+    assert fire() == 1
+
+
+def test_running_a_unique_schedule_by_hand_gives_its_twin(q):
+    callq.schedule("a.b", unique=True).hourly()
+    first, second = admin.run_schedule("a.b"), admin.run_schedule("a.b")
+    assert (second.id, second.duplicate, q.counts()) == (first.id, True, {"ready": 1})
+
+
+def test_a_time_zone_may_be_an_object_and_is_refused_inside_the_job():
+    assert callq.schedule("a.b", timezone=UTC).timetable(api.default_client().settings).zone == "UTC"
+    with pytest.raises(callq.InvalidJob, match=r"Use schedule\(job, timezone="):
+        callq.schedule({"callback": "a.c", "timezone": "Europe/Berlin"})

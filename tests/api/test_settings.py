@@ -74,3 +74,9 @@ def test_a_plugins_settings_come_from_its_table_and_its_variables(project, monke
     project.write("callq.toml", '[plugin.my-mail]\nhost = "file"\nport = 25')
     monkeypatch.setenv("CALLQ_PLUGIN_MY_MAIL_HOST", "variable")
     assert (callq.plugin_settings("my-mail"), callq.plugin_settings("other")) == ({"host": "variable", "port": 25}, {})
+
+
+def test_an_empty_url_does_not_hide_the_one_that_is_set(project, sqlite):
+    callq.Client(url="").push("jobs.mark", args=["ran"])
+    project.drain("--url", "")
+    assert (project.names(), (project.folder / ".callq").exists()) == (["ran"], False)

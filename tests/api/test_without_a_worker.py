@@ -94,3 +94,13 @@ def test_sync_leaves_no_job_behind(project, use_store):
         with pytest.raises(callq.Retry):
             callq.push_many([{"callback": again, "unique": "k"}, {"callback": "jobs.mark", "args": ["next"]}])
     assert project.names() == ["next", "next"]
+
+
+def test_an_error_that_is_falsy_is_raised_too(project, use_store):
+    project.write("odd.py", "class Empty(KeyError):\n    def __len__(self): return 0\ndef job(): raise Empty")
+    use_store("sync")
+    with pytest.raises(KeyError):
+        callq.push("odd.job")
+    with callq.testing.Queue() as queue, pytest.raises(KeyError):
+        callq.push("odd.job")
+        queue.drain()

@@ -122,3 +122,24 @@ def test_markup_escapes_and_newlines_stay_text(project, sqlite, view):
     assert r"[bold]x[/nope] :smile: \x1b[2J" in text
     assert "[red]q[/]" in text
     assert not re.search("[\x1b\x07\x9b]|^forged line", text, re.MULTILINE)
+
+
+def test_an_integer_too_long_to_print_is_shown_by_its_size(project, sqlite):
+    handle = callq.push("jobs.echo", args=[2**20_000], keep_for=60)
+    assert "result=<an integer of 20,001 bits>" in project.drain("--debug")
+    assert project.callq("jobs", handle.id).stdout.count("<an integer of 20,001 bits>") == 2
+
+
+def test_reports_go_on_whatever_a_hook_raises_or_swaps(project, sqlite):
+    project.plugin("""
+        import asyncio
+        @callq.action("callq/worker_idle")
+        def idle():
+            jobs.mark("idle")
+            raise asyncio.CancelledError
+        callq.add_filter("callq/report", lambda event: {"host": "h"} | {k: event[k] for k in event if k != "queue"})
+    """)
+    worker = project.worker()
+    project.wait_for_mark("idle")
+    callq.push("jobs.noop")
+    assert "KeyError" not in worker.wait_for("done      jobs.noop").stop()

@@ -151,6 +151,18 @@ def test_a_push_is_checked_at_once_stored_on_commit_and_dropped_on_rollback(shop
     """)
 
 
+def test_a_child_follows_a_parent_that_meets_its_twin_at_the_commit(shop):
+    shop.set("CALLQ['secret'] = 'the child is signed again'")
+    shop.run("""
+        twins = [callq.push("jobs.echo", args=[7], unique=True), callq.push("jobs.echo", args=[1], debounce="1h")]
+        with transaction.atomic():
+            parents = [callq.push("jobs.echo", args=[7], unique=True), callq.push("jobs.echo", args=[1], debounce=0)]
+            child = callq.push("jobs.total", depends_on=[*parents, twins[0]])
+        work()
+        assert (parents, child.result(0)) == (twins, 15)
+    """)
+
+
 def test_a_push_waits_for_every_database_that_is_in_a_transaction(shop):
     shop.set("DATABASES['other'] = DATABASES['default'] | {'NAME': BASE_DIR / 'other.db'}")
     shop.run("""

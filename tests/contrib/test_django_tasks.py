@@ -3,6 +3,8 @@
 import pytest
 from contrib import test_django
 
+from support.brokers import Beanstalkd
+
 migrated, shop = test_django.migrated, test_django.shop
 
 CHORES = """
@@ -237,3 +239,10 @@ def test_system_checks_name_each_mistake(shop):
     shop.write("shop/tasks.py", "import django\nif django.VERSION >= (6, 0): import django.tasks")
     said = shop.manage("check", status=1).stderr
     assert all(words in said for words in ["callq.E001", 'unknown option "retries"', "timeout must"]), said
+
+
+def test_a_task_runs_on_a_broker(run, shop, project):
+    with Beanstalkd() as server:
+        shop.set(f"CALLQ['url'] = {server.url!r}")
+        run("note.enqueue('ran'); work()")
+    assert project.names() == ["ran"]

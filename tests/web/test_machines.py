@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import callq
 from callq import admin
 
+from support.brokers import Beanstalkd
 from support.project import REPOSITORY
 from support.waiting import wait_until
 
@@ -142,3 +143,16 @@ def test_calls_to_the_trigger_leave_no_process_or_descriptor_behind(sqlite, serv
         assert http.get(f"{server.url}/trigger?token={SECRET}").json()["done"] == 1
         descriptors.append(process.num_fds())
     wait_until(lambda: process.num_fds() <= descriptors[0] and not process.children(), 10, lambda: str(descriptors))
+
+
+def test_a_job_that_was_handed_back_from_a_batch_is_not_unfinished(project, store, monitor):
+    callq.push_many([*["jobs.noop"] * 50, {"callback": "time.sleep", "args": [0.3]}, *["jobs.noop"] * 40])
+    answer = monitor().post("/trigger").json()
+    assert (answer["done"], answer["unfinished"]) == (91, 0)
+
+
+def test_the_trigger_refuses_a_queue_name_that_its_broker_forbids(use_store, monitor):
+    with Beanstalkd() as server:
+        use_store(server.url)
+        answer = monitor().post("/trigger?queue=no%20pe")
+    assert (answer.status_code, "cannot be used on beanstalkd" in answer.json()["error"]) == (400, True)

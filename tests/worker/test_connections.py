@@ -160,6 +160,7 @@ def test_an_eviction_policy_gets_one_warning_and_a_denied_check_is_not_fatal(pro
     server.call("ACL", "SETUSER", "default", "-info", "-config", "resetchannels")
     handle = callq.push("jobs.echo", args=[1])
     assert (project.callq("run").stderr, handle.result(0)) == ("", 1)
+    assert "was not checked" in project.callq("doctor").stdout
 
 
 @pytest.mark.parametrize("size", [10, 20_000])

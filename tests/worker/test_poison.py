@@ -64,6 +64,8 @@ def test_a_job_that_disturbs_its_process_does_not_break_the_next(project, sqlite
             with multiprocessing.get_context("fork").Pool(2) as pool:
                 pool.apply_async(time.sleep, [600])
                 return pool.map(abs, [-1])
+        def unguard(): signal.signal(signal.SIGTERM, signal.SIG_DFL), signal.signal(signal.SIGINT, signal.SIG_DFL)
+        def signalled(): signal.raise_signal(signal.SIGTERM), signal.raise_signal(signal.SIGINT)
         def arm(): signal.alarm(600)
         def disarmed(): assert signal.alarm(0) == 0
         async def exit_later():
@@ -78,7 +80,7 @@ def test_a_job_that_disturbs_its_process_does_not_break_the_next(project, sqlite
         """,
     )
     names = ["wander", "close", "swap", "fork", "read", "scribble", "pool", "arm", "disarmed"]
-    names += ["exit_later", "bystander", "check"]
+    names += ["unguard", "signalled", "exit_later", "bystander", "check"]
     handles = callq.push_many(f"rude.{name}" for name in names)
     assert project.drain().count("still here True\n") == 1
     assert [handle.info().state for handle in handles] == ["done"] * len(names)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import Any, Protocol
 
@@ -183,10 +182,14 @@ class RedisStore(Store):
         return bool(self._run("fire", token, *_packed(jobs), _encode(ask)) == b"pushed")
 
     def risks(self) -> dict[str, str]:
-        info = ""
-        # Hosted servers may deny the command. A server that is down is reported by the next call.
-        with suppress(StoreError):
+        try:
             info = self._connection.call("INFO").decode()
+        except StoreError:
+            # Hosted servers may deny the command. A server that is down is reported by the next call.
+            return {
+                "persistence": "Redis did not answer INFO, so its set-up was not checked. "
+                "See that appendonly is yes, and that maxmemory-policy is noeviction."
+            }
         risks = {}
         if policy := re.search(r"maxmemory_policy:(allkeys\S+)", info):
             risks["eviction"] = (

@@ -138,10 +138,8 @@ class Flow(Rows):
         ready = self.pick("line", "throttle = ? AND state = 'ready'", key)
         fronts = {row.queue: row for row in ready}
         after = ""
-        later, first = (
-            "throttle = ? AND state = 'blocked' AND queue > ?",
-            "ORDER BY queue, priority, since, seq LIMIT 1",
-        )
+        later = "throttle = ? AND state = 'blocked' AND queue > ?"
+        first = "ORDER BY queue, priority, since, seq LIMIT 1"
         while blocked := self.pick("line", later, key, after, tail=first):
             after = blocked[0].queue
             rival = fronts.get(after)

@@ -37,7 +37,8 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         self.validate_task(task)
         now = datetime.now(UTC)
         result = results.waiting(replace(task, backend=self.alias), "", args, kwargs, now)
-        keys = _DEFAULTS | {name: value for name, value in self.options.items() if name in _OPTIONS}
+        keys: dict[str, Any] = _DEFAULTS | ({} if self.supports_get_result else {"keep_for": None})
+        keys |= {name: value for name, value in self.options.items() if name in _OPTIONS}
         # Django's defaults stay unset, so that the "jobs" setting can route a task.
         if task.queue_name != base.DEFAULT_TASK_QUEUE_NAME:
             keys["queue"] = task.queue_name
