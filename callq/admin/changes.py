@@ -1,6 +1,6 @@
 """Retry, cancel and delete jobs, by id or by filter."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from operator import itemgetter
 
@@ -11,7 +11,7 @@ from callq.admin.listing import STEP, Filter, distinct, find, records_of, so_far
 from callq.admin.queues import overview_of
 from callq.client import Client
 from callq.handle import refusal
-from callq.stores.contract import Change
+from callq.stores.contract import Change, Record
 from callq.tries import ENDED, STATES, WAITING, State
 
 _CHANGEABLE: dict[Change, tuple[State, ...]] = {
@@ -19,6 +19,8 @@ _CHANGEABLE: dict[Change, tuple[State, ...]] = {
     "cancel": (*WAITING, "running"),
     "delete": (*WAITING, *ENDED),
 }
+# The way that jobs mostly move, so that one which does so during a sweep is met further on.
+_ONWARD: tuple[State, ...] = ("blocked", "scheduled", "ready", "running", *ENDED)
 
 
 class Changed(Struct):
@@ -38,42 +40,70 @@ def count(which: Filter, change: Change | None = None, *, client: Client | None 
     return sum(counts[queue].get(state, 0) for queue in counts if which.queue in (None, queue) for state in states)
 
 
-def _matching(change: Change, which: Filter, client: Client) -> Iterator[tuple[State, str]]:
-    which = so_far(which, client=client)
-    # Blocked jobs go first, or the end of their parents would cancel them out of the list.
-    states = sorted(which.states(_CHANGEABLE[change]), key=lambda state: state != "blocked")
-    records = filter(which.accepts, records_of(client, which, states, which.parts(), STEP))
+def _matching(change: Change, which: Filter, states: Sequence[State], client: Client) -> Iterator[tuple[State, str]]:
+    def records(states: Sequence[State]) -> Iterator[Record]:
+        return filter(which.accepts, records_of(client, which, states, which.parts(), STEP))
+
     if change == "retry":
         # In the order of their pushes, which also puts parents before their children.
-        pushes = sorted((record.seq, record.state, record.id) for record in records)
-        return ((state, job_id) for _, state, job_id in pushes)
-    # A running job stays on the list after its cancel, so it could be counted again.
-    return ((record.state, record.id) for record in (distinct(records) if change == "cancel" else records))
+        yield from (each[1:] for each in sorted((record.seq, record.state, record.id) for record in records(states)))
+        return
+    for state in sorted(states, key=_ONWARD.index):
+        found: Iterable[tuple[int, str]] = ((record.seq, record.id) for record in records([state]))
+        # Children first, or the end of their parents would cancel them out of the list.
+        yield from ((state, job_id) for _, job_id in (sorted(found, reverse=True) if state == "blocked" else found))
+
+
+class _Changing:
+    def __init__(self, change: Change, client: Client) -> None:
+        self.change, self.client, self.changed = change, client, Changed()
+        # What must not be tried again: a refusal in that state, and a cancel, after which a running job stays listed.
+        self._refused: set[tuple[State | None, str]] = set()
+        self._cancelled: set[str] = set()
+
+    def matching(self, which: Filter) -> None:
+        which = so_far(which, client=self.client)
+        states = which.states(_CHANGEABLE[self.change])
+        # Jobs move while they are listed, and some to where the listing has been. So go on until none is found.
+        while self._sweep(which, states) and self.change != "retry":
+            states = [state for state in states if state not in ENDED]
+
+    def _sweep(self, which: Filter, states: Sequence[State]) -> bool:
+        listed = _matching(self.change, which, states, self.client)
+        new = (each for each in listed if each not in self._refused and each[1] not in self._cancelled)
+        found_any = False
+        for state, run in groupby(new, itemgetter(0)):
+            found_any = True
+            self.each(map(itemgetter(1), run), state)
+        return found_any
+
+    def each(self, ids: Iterator[str], state: State | None = None) -> None:
+        change, changed = self.change, self.changed
+        # A job that has moved on since it was listed no longer matches, though a cancel should still catch it.
+        only = None if change == "cancel" else state
+        while step := list(islice(ids, STEP)):
+            replies = self.client.link.write(lambda store, token: store.change(token, change, step, only))
+            for job_id, reply in zip(step, replies, strict=True):
+                if reply != "ok":
+                    changed.refused[job_id] = refusal(change, job_id, reply)
+                    self._refused.add((state, job_id))
+                elif job_id not in self._cancelled:
+                    changed.count += 1
+                    changed.refused.pop(job_id, None)
+                    self._cancelled.update([job_id] if change == "cancel" else ())
 
 
 def _change(change: Change, which: Filter | Iterable[str] | str, client: Client | None) -> Changed:
-    client, changed = api.loaded(client), Changed()
+    client = api.loaded(client)
     if change == "cancel":
         client.link.need("cancelling")
+    changing = _Changing(change, client)
     if isinstance(which, Filter):
-        for state, run in groupby(_matching(change, which, client), itemgetter(0)):
-            # A job that has moved on since it was listed no longer matches, though a cancel should still catch it.
-            _change_each(client, change, map(itemgetter(1), run), None if change == "cancel" else state, changed)
+        changing.matching(which)
     else:
         ids = [find(prefix, client=client) for prefix in ([which] if isinstance(which, str) else which)]
-        _change_each(client, change, iter(dict.fromkeys(ids)), None, changed)
-    return changed
-
-
-def _change_each(client: Client, change: Change, ids: Iterator[str], only: State | None, changed: Changed) -> None:
-    while step := list(islice(ids, STEP)):
-        replies = client.link.write(lambda store, token: store.change(token, change, step, only))
-        for job_id, reply in zip(step, replies, strict=True):
-            changed.refused.pop(job_id, None)
-            if reply == "ok":
-                changed.count += 1
-            else:
-                changed.refused[job_id] = refusal(change, job_id, reply)
+        changing.each(iter(dict.fromkeys(ids)))
+    return changing.changed
 
 
 def retry(which: Filter | Iterable[str] | str, *, client: Client | None = None) -> Changed:

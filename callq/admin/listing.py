@@ -47,7 +47,7 @@ class Filter(Struct, frozen=True, kw_only=True):
         for state in named:
             if state not in get_args(State):
                 raise SettingsError(f'There is no state "{state}". {suggestion(state, STATES)}')
-        return named
+        return list(dict.fromkeys(named))
 
     def parts(self) -> list[Part]:
         return ["body", "errors"] if self.text else ["body"] if self.callback else []

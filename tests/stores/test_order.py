@@ -143,3 +143,30 @@ def test_a_change_reaches_only_the_jobs_that_were_counted(q):
     failed_since, pushed_since = q.run("failed"), q.push()
     assert admin.delete(counted).count == 2
     assert q.listed() == [failed_since.id, pushed_since.id]
+
+
+@pytest.mark.parametrize("change", [admin.cancel, admin.delete])
+def test_a_change_reaches_the_jobs_that_fall_due_meanwhile(q, monkeypatch, change):
+    callq.push_many(["a.b"] * 30, delay=3600)
+    monkeypatch.setattr(admin.changes, "STEP", 2)
+    scan = type(q.store).scan
+
+    def scan_then_advance(*args):
+        page = scan(*args)
+        monkeypatch.setattr(type(q.store), "scan", scan)
+        q.advance(3601)
+        return page
+
+    monkeypatch.setattr(type(q.store), "scan", scan_then_advance)
+    changed = change(admin.Filter(state=["ready", "scheduled", "ready"]))
+    assert (changed.count, changed.refused, q.counts().keys() - {"cancelled"}) == (30, {}, set())
+
+
+@pytest.mark.parametrize("change", [admin.cancel, admin.delete])
+def test_a_change_counts_every_job_of_a_chain_that_is_longer_than_its_step(q, monkeypatch, change):
+    monkeypatch.setattr(admin.changes, "STEP", 2)
+    last = q.push()
+    for _ in range(6):
+        last = q.push(depends_on=last)
+    assert admin.count(admin.Filter(state=["blocked", "blocked"])) == 6
+    assert change(admin.Filter()) == admin.Changed(7)
