@@ -14,10 +14,10 @@ from callq.errors import Rejected
 
 NO_GENERATORS = "is a generator function, so calling it would do nothing. Wrap it in a function that loops over it"
 
-_SCRIPTS = ("__main__", "__mp_main__")
+SCRIPTS = ("__main__", "__mp_main__")
 _GENERATOR_FLAGS = 0x20 | 0x200
 # For each path that has been imported: its module's name, and the attributes after it.
-_splits: dict[str, tuple[str, list[str]]] = {}
+splits: dict[str, tuple[str, list[str]]] = {}
 
 
 def describe(callback: Any) -> tuple[str, bool]:
@@ -44,7 +44,7 @@ def checked(path: str) -> str:
     parts = path.replace(":", ".", 1).split(".")
     if len(parts) < 2 or not all(parts) or len(path) > 1000 or path != path.strip() or path.endswith("()"):
         raise ValueError(f'must be a dotted path such as "module.function", not {brief(path)}')
-    if parts[0] in _SCRIPTS:
+    if parts[0] in SCRIPTS:
         raise ValueError("names __main__, which a worker cannot import. Pass the function itself")
     return path.encode(errors="backslashreplace").decode()
 
@@ -59,11 +59,11 @@ def name_of(target: Any) -> str:
     return f"{getattr(named, '__module__', None) or type(owner).__module__}.{named.__qualname__}"
 
 
-def path_of(target: Any, separator: str = ".") -> str | None:
+def path_of(target: Any, separator: str = ".", unless_in: Iterable[str] = SCRIPTS) -> str | None:
     """The path at which another process will find this very object, if there is one."""
     owner = getattr(target, "__self__", None)
     module = getattr(owner if isinstance(owner, type) else target, "__module__", None)
-    if not hasattr(target, "__qualname__") or module not in sys.modules or module in _SCRIPTS:
+    if not hasattr(target, "__qualname__") or module not in sys.modules or module in unless_in:
         return None
     attributes = name_of(target).removeprefix(f"{module}.")
     found: Any = sys.modules[module]
@@ -76,10 +76,10 @@ def path_of(target: Any, separator: str = ".") -> str | None:
 
 def resolve(path: str) -> tuple[Any, Any]:
     """Import a path. Returns the module or class that holds the object, and the object."""
-    split = _splits.get(path)
+    split = splits.get(path)
     if split is None or split[0] not in sys.modules:
         try:
-            split = _splits[path] = _import(path)
+            split = splits[path] = _import(path)
         except ModuleNotFoundError:
             # By the next try the file may be there, and a stale listing of its folder must not hide it.
             invalidate_caches()
@@ -129,10 +129,19 @@ def check_path(path: str, allow: Iterable[str]) -> None:
         raise Rejected(f'{path} matches no pattern of the "allow" setting.')
 
 
+def signature(function: Callable[..., Any], **options: Any) -> Any:
+    import inspect
+
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        # An annotation may name what is imported only for type checkers.
+        options["annotation_format"] = Format.FORWARDREF
+    return inspect.signature(function, **options)
+
+
 def arity(function: Callable[..., Any]) -> int | None:
     """How many positional arguments a callable takes; None for any number."""
-    from inspect import signature
-
     # A decorator's wrapper speaks for itself, unless it passes on whatever it gets.
     for follow in False, True:
         with suppress(ValueError):
@@ -155,7 +164,10 @@ def fingerprint(value: Any) -> str:
     if kind in (dict, set, frozenset):
         return f"{kind.__name__}({','.join(sorted(map(fingerprint, value.items() if kind is dict else value)))})"
     if isinstance(value, type | FunctionType):
-        if "<" in (name := name_of(value)):
+        # A closure that took another function's name, by functools.wraps, is not what that name finds.
+        if "<" in (name := name_of(value)) or (
+            getattr(value, "__closure__", None) and not path_of(value, unless_in=())
+        ):
             raise ValueError(f"{name} has no lasting name")
         return name
     parts = value.__reduce_ex__(4)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from contextvars import Context
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from callq import contexts
 from callq.hooks import Steps
 
 if TYPE_CHECKING:
@@ -35,8 +36,8 @@ class Driver:
     def __init__(self) -> None:
         self._runner: asyncio.Runner | None = None
 
-    def run(self, work: Steps[T]) -> T:
-        context = Context()
+    def run(self, work: Steps[T], context: Context | None = None) -> T:
+        context = contexts.fresh() if context is None else context
         try:
             awaitable = context.run(next, work)
             while True:

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from callq import bodies, callables, codec, durations, hooks, signing
+from callq import bodies, callables, codec, contexts, durations, hooks, signing
 from callq.errors import Fail, JobFailed, Rejected, Retry
 from callq.hooks import Steps
 from callq.job import Host, Job, Progress, running
@@ -114,12 +114,14 @@ class Try(Struct, eq=False):
         allow = self.settings.allow
         if body.code is not None:
             return None, codec.Decoder(allow).decode(body.code)
-        if allow is None:
-            return callables.resolve(body.callback)
-        callables.check_path(body.callback, allow)
+        if allow is not None:
+            callables.check_path(body.callback, allow)
+        if body.callback not in callables.splits:
+            contexts.lasting(lambda context: context.run(callables.resolve, body.callback))
         owner, target = callables.resolve(body.callback)
-        # An allowed module also holds whatever it imported.
-        callables.check_path(callables.name_of(target), allow)
+        if allow is not None:
+            # An allowed module also holds whatever it imported.
+            callables.check_path(callables.name_of(target), allow)
         return owner, target
 
     def _bind(self, owner: Any, target: Any, job: Job) -> Steps[Callable[..., Any]]:
@@ -128,6 +130,11 @@ class Try(Struct, eq=False):
             return getattr((yield from _instance(owner, job)), job.callback.rpartition(".")[2])  # type: ignore[no-any-return]
         if isinstance(target, type):
             target = yield from _instance(target, job)
+        elif (
+            callable(target) and not hasattr(type(target), "handle") and "handle" not in getattr(target, "__dict__", ())
+        ):
+            # A mock that stands in for a function has any attribute that is asked for.
+            return target  # type: ignore[no-any-return]
         handle = getattr(target, "handle", None)
         if not callable(handle) and not callable(target):
             raise Fail(f"{job.callback} has neither handle() nor __call__, so there is nothing to run.")
@@ -157,11 +164,9 @@ class Try(Struct, eq=False):
 def _instance(cls: type, job: Job) -> Steps[Any]:
     if not hooks.heard("callq/instance"):
         return cls()
-    from inspect import signature
-
     # A class that needs arguments has no default: it is the filter's to build.
     try:
-        signature(cls).bind()
+        callables.signature(cls).bind()
     except (TypeError, ValueError):
         default = None
     else:

@@ -4,11 +4,12 @@ import io
 import pickle
 import sys
 from base64 import b64decode, b64encode
-from functools import cache
-from types import CodeType, FunctionType
+from functools import _lru_cache_wrapper, cache, lru_cache
+from types import CodeType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from callq.callables import SCRIPTS, path_of
 from callq.errors import Rejected
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -36,6 +37,9 @@ def _pickler() -> Any:
                 raise TypeError("it holds a Client, with its passwords; in a job, use callq.push")
             if type(value) is memoryview:
                 raise TypeError("a memoryview would come back as bytes")
+            # It would go by its name, which only this process may know.
+            if isinstance(value, _lru_cache_wrapper) and not path_of(value):
+                return cached, (value.__wrapped__, value.cache_parameters())
             self.has_code |= isinstance(value, CodeType)
             reduced = super().reducer_override(value)
             if isinstance(value, type) and reduced is not NotImplemented:
@@ -57,21 +61,22 @@ class Unpickler(pickle.Unpickler):
         return lambda cls, state: cls if _is_own.setdefault(cls, False) else found(cls, state)
 
 
-def _try_without_code(value: object) -> None:
-    """A round trip in which classes and functions stay as they are: loading a class runs its bases' hooks again."""
-    code: dict[int, object] = {}
+class _Trial(pickle.Unpickler):
+    """Loads as a worker would, but leaves classes as they are: making one again would run its bases' hooks again."""
 
-    class Out(_pickler()):  # type: ignore[misc]
-        def persistent_id(self, part: object) -> int | None:
-            return id(code.setdefault(id(part), part)) if isinstance(part, type | FunctionType) else None
+    def find_class(self, module: str, name: str) -> Any:
+        if module in SCRIPTS:
+            raise LookupError(f"a worker cannot import {module}.{name}; move it to a module")
+        if module.startswith("cloudpickle") and name in ("_make_skeleton_class", "_make_skeleton_enum"):
+            return lambda *args: sys.modules[module]._DYNAMIC_CLASS_TRACKER_BY_ID[args[-2]]
+        if module.startswith("cloudpickle") and name == "_class_setstate":
+            return lambda cls, state: cls
+        return super().find_class(module, name)
 
-    class In(pickle.Unpickler):
-        def persistent_load(self, key: int) -> object:
-            return code[key]
 
-    buffer = io.BytesIO()
-    Out(buffer, protocol=5).dump(value)
-    In(io.BytesIO(buffer.getvalue())).load()
+def cached(function: Any, parameters: dict[str, Any]) -> Any:
+    """Stored pickles name this function."""
+    return lru_cache(**parameters)(function)
 
 
 def dump(value: object) -> dict[str, str]:
@@ -82,10 +87,7 @@ def dump(value: object) -> dict[str, str]:
     try:
         pickler.dump(value)
         # Some objects dump and then fail to load.
-        if not pickler.has_code:
-            Unpickler(io.BytesIO(buffer.getvalue())).load()
-        elif not isinstance(value, FunctionType):
-            _try_without_code(value)
+        _Trial(io.BytesIO(buffer.getvalue())).load()
     except OpenFile:
         verb = "is" if isinstance(value, io.IOBase) else "holds"
         raise ValueError(f"{verb} an open file, which cannot be stored. Pass its path instead") from None

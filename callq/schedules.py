@@ -198,12 +198,12 @@ class Scheduler:
         return handles
 
     def run_now(self, each: Schedule) -> Handle:
-        """Push its job outside the timetable. It counts as the last run, so that no slot overlaps it."""
+        """Push its job outside the timetable. Unless a run is unfinished, it is the one that no slot overlaps."""
         now, cursors = self.client.link.read(lambda store: store.cursors())
         old = cursors.get(each.name)
         cursor = old or Cursor(pattern_of(each.timetable(self.client.settings)), now)
-        # If it meets a twin, or a slot has just fired, an ordinary push gives the right handle.
-        return next(iter(self._push(each, old, cursor, 1, overlap=True)), None) or self.client.push(each.job)
+        # The store skips it beside an unfinished run or a twin, and then it is an ordinary push.
+        return next(iter(self._push(each, old, cursor, 1, overlap=False)), None) or self.client.push(each.job)
 
     def _push(self, each: Schedule, old: Cursor | None, cursor: Cursor, runs: int, overlap: bool) -> list[Handle]:
         def write(store: Any, token: str, jobs: Sequence[NewJob]) -> dict[int, str]:

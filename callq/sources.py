@@ -14,6 +14,8 @@ Layer = dict[str, tuple[Any, str]]
 
 FILES = ("callq.toml", "pyproject.toml")
 STORE = ("url", "password", "namespace")
+# The root of a job's program that runs outside any project.
+_WORKERS_ROOT = "CALLQ_WORKERS_ROOT"
 
 
 class Process:
@@ -50,8 +52,9 @@ def inherit(settings: Settings) -> None:
 
 def as_variables(settings: Settings) -> dict[str, str]:
     """What leads a program that a job starts to the same store. A password in the file stays there."""
-    given = [name for name in STORE if not settings.sources.get(name, "default").endswith(("default", *FILES))]
-    return {f"CALLQ_{name.upper()}": getattr(settings, name) for name in ("root", *given)}
+    found_anyway = ("default", *FILES)
+    given = [name for name in ("root", *STORE) if not settings.sources.get(name, "default").endswith(found_anyway)]
+    return {_WORKERS_ROOT: settings.root} | {f"CALLQ_{name.upper()}": getattr(settings, name) for name in given}
 
 
 def apply(settings: Settings, given: Layer) -> Settings:
@@ -74,6 +77,8 @@ def _discover(start: tuple[str, str] | None) -> Settings:
     start = start or layer({"root": os.environ.get("CALLQ_ROOT") or None}, "CALLQ_ROOT").get("root")
     folder, source = start or (os.getcwd(), "default")
     path = find_file(folder)
+    if not (start or path) and _WORKERS_ROOT in os.environ:
+        path = find_file(folder := os.environ[_WORKERS_ROOT])
     found = layer({"url": os.environ.get("REDIS_URL")}, "REDIS_URL")
     if path:
         found |= layer(table := _read(path), path)

@@ -25,6 +25,8 @@ run() {
 }
 
 while [ -z "$stopping" ]; do
+  # A deploy may have pointed a link in this path at a new release.
+  cd "$PWD" || true
   run "$callq" process "$@"
   # A mistake in the flags or the settings, or a callq that cannot be run.
   case $status in 2 | 126 | 127) [ -n "$stopping" ] || exit "$status" ;; esac

@@ -31,7 +31,7 @@ def project(tmp_path, monkeypatch):
     project.close()
     api.default_client.cache_clear()
     tables = hooks.registry, hooks.counts, plugins.active, plugins._added_before, schedules.declared
-    for table in *tables, callables._splits, options._warned:
+    for table in *tables, callables.splits, options._warned:
         table.clear()
     for name, module in list(sys.modules.items()):
         if name == "plugins" or str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):

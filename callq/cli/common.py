@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from typing import Any, NoReturn, TypeVar
 
 import click
@@ -86,6 +86,8 @@ def setting(name: str, *flags: str, **details: Any) -> Callable[[F], F]:
     """A flag that sets a setting, over every other source."""
 
     def apply(context: click.Context, _: click.Parameter, value: object) -> None:
+        if value == "" and name == "url":
+            raise click.UsageError("--url is empty. Give it a store, or leave it out.")
         if value is not None and value is not False:
             pin(name, value, flags[0])
 
@@ -104,10 +106,9 @@ yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 def in_project() -> Client:
     """The default client, with the project's files importable and its plugins loaded."""
-    for folder in os.getcwd(), api.default_client().settings.root:
-        with suppress(ValueError):
-            sys.path.remove(folder)
-        sys.path.insert(0, folder)
+    here, root = os.getcwd(), api.default_client().settings.root
+    # A subfolder comes last, as a package's own email.py or redis.py must not hide the real one.
+    sys.path[:] = [root, *(folder for folder in sys.path if folder not in (here, root)), *({here} - {root})]
     # Or a plugin that prints would spoil JSON output.
     with redirect_stdout(sys.stderr):
         return api.loaded()

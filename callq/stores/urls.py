@@ -20,7 +20,8 @@ class Address:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.is_default = not settings.url
-        self.url = settings.url.strip() or f"sqlite:///{quote(os.path.join(settings.root, '.callq', 'callq.db'))}"
+        default = os.path.join(settings.root, ".callq", "callq.db")
+        self.url = settings.url.strip() or f"sqlite:///{quote(os.fsencode(default))}"
         match = re.match(r"([A-Za-z][A-Za-z0-9+]{0,30})://", self.url)
         if not match:
             raise self.error('must begin with a scheme, as "redis://localhost:6379/0" or "sqlite:///jobs.db" does.')
@@ -42,7 +43,7 @@ class Address:
             raise self.error(f'has a "#" or an "@" out of place. {_ESCAPING}')
         user, _, self.hosts = parts.netloc.rpartition("@")
         self.username, _, password = map(unquote, user.partition(":"))
-        self.path = unquote(parts.path)
+        self.path = f"/{default}" if self.is_default else unquote(parts.path)
         self.query = dict(parse_qsl(parts.query))
         in_url = password or self.query.pop("password", "")
         self.password = settings.password or in_url

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from callq import sources
 from callq.execute import Interrupted
 from callq.settings import Settings
-from callq.worker import protocol, runner
+from callq.worker import protocol, runner, surroundings
 
 # -P keeps the project's files from shadowing the standard library before callq has loaded.
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from callq.worker.runner import main; main()"
@@ -148,6 +148,7 @@ class Inline:
         self.status: int | None = None
         self.output: dict[str, RawIOBase] = {}
         self._wake = wake
+        self._variables = sources.as_variables(settings)
         self._doomed: int | None = None
         self._thread: int | None = None
         # Sockets, as Windows cannot select on a pipe.
@@ -156,7 +157,9 @@ class Inline:
         self._server = runner.server_for(settings, self._their_answers.send, slots)
 
     def serve(self) -> None:
-        runner.show_logs()
+        surroundings.show_logs()
+        earlier = {name: os.environ[name] for name in self._variables.keys() & os.environ.keys()}
+        os.environ.update(self._variables)
         interruptible = threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGURG")
         if interruptible:
             previous = signal.signal(signal.SIGURG, self._interrupt)
@@ -167,6 +170,9 @@ class Inline:
         finally:
             if interruptible:
                 signal.signal(signal.SIGURG, previous)
+            for name in self._variables:
+                os.environ.pop(name, None)
+            os.environ.update(earlier)
             self.status = 0
             self._wake()
 

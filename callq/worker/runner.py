@@ -7,17 +7,18 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import closing
+from contextvars import Context
 from functools import partial
 from typing import Any
 
-from callq import api, hooks, plugins, sources
+from callq import api, contexts, hooks, plugins, sources
 from callq.driver import Driver
 from callq.execute import Interrupted, Try
 from callq.hooks import Steps
 from callq.job import Progress
 from callq.settings import Settings
 from callq.tries import Claimed, Outcome
-from callq.worker import protocol
+from callq.worker import protocol, surroundings
 from callq.worker.protocol import Batch, Broken, Notice, Ready, Report, Setup, Started, Stopped
 
 PROGRESS_INTERVAL = 0.1
@@ -46,16 +47,16 @@ class Server:
             if not self._start():
                 return
             if tidy:
-                self._tidy = _restorer()
+                self._tidy = surroundings.restorer()
             self.send(Ready())
             for line in lines:
                 self.obey(protocol.read_order(line))
-            self.await_steps(_action("callq/runner_stopping", logged=True))
+            self.await_steps(_action("callq/runner_stopping", logged=True), contexts.fresh())
 
     def _start(self) -> bool:
         try:
-            plugins.load(self.settings)
-            self.await_steps(_action("callq/runner_started", logged=False))
+            contexts.lasting(lambda context: context.run(plugins.load, self.settings))
+            contexts.lasting(partial(self.await_steps, _action("callq/runner_started", logged=False)))
         except BaseException as error:
             from callq import tracebacks
 
@@ -63,8 +64,8 @@ class Server:
             return False
         return True
 
-    def await_steps(self, work: Steps[Any]) -> None:
-        self._driver.run(work)
+    def await_steps(self, work: Steps[Any], context: Context) -> None:
+        self._driver.run(work, context)
 
     def close(self) -> None:
         self._driver.close()
@@ -161,44 +162,12 @@ def _memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _restorer() -> Callable[[], None]:
-    """What undoes the changes by which one job most often breaks the next."""
-    # signal.getsignal wraps this in a look-up that would add a fifth to a quick job's cost.
-    from _signal import getsignal  # type: ignore[import-not-found]
-
-    folder = os.open(".", os.O_RDONLY)
-    streams = [sys.stdout, sys.stderr]
-    handlers = [(number, getsignal(number)) for number in (signal.SIGTERM, signal.SIGINT)]
-
-    def restore() -> None:
-        os.fchdir(folder)
-        signal.alarm(0)
-        for number, handler in handlers:
-            if getsignal(number) is not handler:
-                signal.signal(number, handler)
-        if streams[0].closed or streams[1].closed:
-            streams[:] = (open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False) for fd in (1, 2))  # noqa: SIM115
-        sys.stdout, sys.stderr = streams
-
-    return restore
-
-
 def server_for(settings: Settings, write: Callable[[bytes], int | None], slots: int) -> Server:
     if slots == 1:
         return Server(settings, write)
     from callq.worker.shared import SharedServer
 
     return SharedServer(settings, write, slots)
-
-
-def show_logs() -> None:
-    """Let a job's INFO lines through. No handler is added, so the application's own logging set-up still applies."""
-    import logging
-
-    logging.lastResort = logging.StreamHandler()
-    logging.lastResort.setFormatter(logging.Formatter("%(levelname)s %(name)s: %(message)s"))
-    if not logging.root.handlers:
-        logging.root.setLevel(logging.INFO)
 
 
 def main() -> None:
@@ -212,7 +181,7 @@ def main() -> None:
         os.set_inheritable(descriptor, False)
     for stream in sys.stdout, sys.stderr:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
-    show_logs()
+    surroundings.show_logs()
     with open(orders, "rb", buffering=2**16) as lines:
         if not (first := lines.readline()):
             return

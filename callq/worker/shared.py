@@ -8,7 +8,7 @@ from contextvars import Context, ContextVar
 from queue import SimpleQueue
 from typing import Any
 
-from callq import driver
+from callq import contexts, driver
 from callq.driver import Awaited
 from callq.execute import Interrupted, Try
 from callq.hooks import Steps
@@ -27,7 +27,7 @@ class Run:
         self.ticket = ticket
         self.attempt = attempt
         self.work = work
-        self.context = Context()
+        self.context = contexts.fresh()
         self.task: asyncio.Task[Awaited] | None = None
         self.interrupted = self.has_awaited = False
         # What it has handed to `asyncio.to_thread`, which no cancel reaches.
@@ -66,8 +66,7 @@ class SharedServer(Server):
             except (SystemExit, KeyboardInterrupt):
                 continue
 
-    def await_steps(self, work: Steps[Any]) -> None:
-        context = Context()
+    def await_steps(self, work: Steps[Any], context: Context) -> None:
         awaited: Awaited = None, None
         try:
             while True:

@@ -1,9 +1,11 @@
+import functools
 import json
 import os
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from unittest import mock
 
 import pytest
 
@@ -254,15 +256,81 @@ def test_a_scripts_function_runs_when_pushed_from_a_spawned_process(project, sql
     assert project.names() == ["ran"]
 
 
+@pytest.mark.parametrize("mode", [[], ["--runners", 0]])
 @pytest.mark.parametrize("by", ["flags", "file"])
-def test_a_program_that_a_job_starts_pushes_to_its_workers_store(project, redis_server, tmp_path_factory, by):
+def test_a_program_that_a_job_starts_pushes_to_its_workers_store(project, redis_server, tmp_path_factory, by, mode):
     given = {"url": redis_server.url, "namespace": f"t{os.urandom(6).hex()}"}
     project.write("callq.toml", "".join(f'{name} = "{value}"\n' for name, value in given.items() if by == "file"))
     child = "import callq, os; callq.push('jobs.mark', args=['CALLQ_URL' in os.environ])"
     with callq.Client(**given) as client:
         client.push(callq.call(subprocess.check_call, [sys.executable, "-c", child], cwd=tmp_path_factory.mktemp("a")))
-    project.drain(*(f"--{name}={value}" for name, value in given.items() if by == "flags"))
+    project.drain(*mode, *(f"--{name}={value}" for name, value in given.items() if by == "flags"))
     assert project.names() == [by == "flags"]
+
+
+def test_a_program_that_a_job_starts_in_another_project_has_that_ones_settings(project):
+    other = project.write("other/callq.toml").parent
+    callq.push(callq.call(subprocess.check_call, [sys.executable, "-m", "callq", "test"], cwd=other))
+    assert "1 done" in project.drain()
+    assert (other / ".callq").exists()
+
+
+def test_a_scripts_cached_function_runs_and_what_no_worker_could_load_is_refused(project, sqlite):
+    script = """
+        import callq, functools, jobs, pytest, typing
+        @functools.cache
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        callq.push(lambda: jobs.mark(fib(60)))
+        class Declined(Exception):
+            def __init__(self, card, reason): super().__init__(reason)
+        error, Id = Declined(1, "expired"), typing.NewType("Id", int)
+        for job, cause in (lambda: error, "missing 1 required"), (lambda: Id(1), "cannot import __main__.Id"):
+            with pytest.raises(callq.InvalidJob, match=cause):
+                callq.push(job)
+    """
+    project.python(script)
+    project.drain()
+    assert project.names() == [1548008755920]
+
+
+def test_closures_that_took_one_functions_name_are_not_twins(callq_queue):
+    def for_tenant(tenant):
+        return functools.wraps(json.dumps)(lambda: tenant)
+
+    with pytest.raises(callq.InvalidJob, match="Give unique a key"):
+        callq.push(for_tenant("a"), unique=True)
+
+
+def test_a_mock_in_place_of_a_function_is_called(callq_queue):
+    with mock.patch("jobs.echo", return_value=2) as echo:
+        handle = callq.push("jobs.echo", args=[1])
+        callq_queue.drain()
+    assert (handle.result(0), echo.mock_calls) == (2, [mock.call(1)])
+
+
+@pytest.mark.parametrize("mode", [[], ["--concurrency", 2]])
+def test_what_imports_and_start_up_set_in_the_context_holds_for_every_job(project, sqlite, mode):
+    project.plugin("""
+        import contextvars
+        loaded, started = contextvars.ContextVar("loaded"), contextvars.ContextVar("started")
+        loaded.set(1)
+        callq.add_action("callq/runner_started", lambda: started.set(2))
+    """)
+    code = """
+        import decimal
+        from plugins import mine
+        decimal.getcontext().rounding = decimal.ROUND_HALF_UP
+        def cents():
+            seen = str(round(decimal.Decimal("2.665"), 2)), mine.loaded.get(), mine.started.get()
+            decimal.getcontext().rounding = decimal.ROUND_DOWN
+            mine.loaded.set(0)
+            return seen
+    """
+    project.write("money.py", code)
+    handles = [callq.push("money.cents")]
+    handles += [callq.push("money.cents", depends_on=handles[0]) for _ in range(3)]
+    project.drain(*mode)
+    assert [handle.result(0) for handle in handles] == [("2.67", 1, 2)] * 4
 
 
 def test_a_class_method_written_in_c_needs_no_instance(callq_queue):

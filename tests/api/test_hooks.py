@@ -1,5 +1,6 @@
 """The registry follows WordPress."""
 
+import sys
 from functools import lru_cache, wraps
 
 import pytest
@@ -127,3 +128,10 @@ def test_a_background_method_gets_as_many_arguments_as_it_takes_beside_self(proj
     callq.add_action("login", __import__("audit").Audit.login, background=True)
     callq.do_action("login", 1, 2)
     assert (callq_queue.drain(), project.names()) == (1, [1])
+
+
+def test_a_callback_may_be_annotated_with_a_name_that_is_not_imported(project):
+    future = "from __future__ import annotations\n" * (sys.version_info < (3, 14))
+    project.write("prices.py", future + "def double(value: Unknown): return value * 2")
+    callq.add_filter("price", "prices.double")
+    assert callq.apply_filters("price", 2, "unused") == 4

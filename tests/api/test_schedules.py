@@ -169,6 +169,14 @@ def test_no_slot_overlaps_a_run_that_was_started_by_hand(q):
     assert fire() == 1
 
 
+def test_a_run_by_hand_that_ends_first_does_not_let_a_slot_overlap_the_one_before(q):
+    callq.schedule("a.b").hourly()
+    fire(), q.advance(HOUR), fire()
+    admin.run_schedule("a.b").cancel()
+    q.advance(HOUR)
+    assert (fire(), q.counts()["ready"]) == (0, 1)
+
+
 def test_running_a_unique_schedule_by_hand_gives_its_twin(q):
     callq.schedule("a.b", unique=True).hourly()
     first, second = admin.run_schedule("a.b"), admin.run_schedule("a.b")

@@ -76,7 +76,18 @@ def test_a_plugins_settings_come_from_its_table_and_its_variables(project, monke
     assert (callq.plugin_settings("my-mail"), callq.plugin_settings("other")) == ({"host": "variable", "port": 25}, {})
 
 
-def test_an_empty_url_does_not_hide_the_one_that_is_set(project, sqlite):
+def test_an_empty_url_does_not_hide_the_one_that_is_set_and_as_a_flag_is_refused(project, sqlite):
     callq.Client(url="").push("jobs.mark", args=["ran"])
-    project.drain("--url", "")
+    assert "--url is empty" in project.callq("purge", "--yes", "--url", "", status=2).stderr
+    project.drain()
     assert (project.names(), (project.folder / ".callq").exists()) == (["ran"], False)
+
+
+def test_a_command_works_from_a_package_whose_module_is_named_like_a_library(project, use_store):
+    use_store("redis")
+    project.write("shop/redis.py", "raise SystemExit('the wrong redis')")
+    project.write("shop/chore.py", "def run(): return 1")
+    handle = callq.push("chore.run")
+    project.folder /= "shop"
+    project.drain(env={"PYTHONSAFEPATH": "1"})
+    assert handle.result(0) == 1

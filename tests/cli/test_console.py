@@ -143,3 +143,12 @@ def test_reports_go_on_whatever_a_hook_raises_or_swaps(project, sqlite):
     project.wait_for_mark("idle")
     callq.push("jobs.noop")
     assert "KeyError" not in worker.wait_for("done      jobs.noop").stop()
+
+
+def test_a_librarys_info_lines_stay_out_and_an_installed_applications_do_not(project, sqlite):
+    log = "import logging\nlog = logging.getLogger(__name__)\n"
+    project.write("site-packages/web.py", log + "def get(): log.info('GET ?key=secret'), log.warning('slow')")
+    project.write("site-packages/app.py", log + "import web\ndef sync(): web.get(), log.info('synced')")
+    callq.push("app.sync")
+    said = project.callq("run", env={"PYTHONPATH": str(project.folder / "site-packages")}).stderr
+    assert said.splitlines() == ["WARNING web: slow", "INFO app: synced"]

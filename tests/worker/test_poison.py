@@ -53,10 +53,16 @@ def test_a_job_that_disturbs_its_process_does_not_break_the_next(project, sqlite
     project.write(
         "rude.py",
         """
-        import asyncio, io, multiprocessing, os, signal, sys, time
+        import asyncio, io, multiprocessing, os, signal, subprocess, sys, time
         def wander(): os.chdir("/")
         def close(): sys.stdout.close()
         def swap(): sys.stdout = io.StringIO()
+        def rewrap(): sys.stdout = io.TextIOWrapper(sys.stdout.buffer)
+        def detach(): sys.stdout = io.TextIOWrapper(sys.stdout.detach())
+        def reopen(): sys.stdout = os.fdopen(1, "w")
+        def speak(): print("fine")
+        def disown(): signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        def wait(): assert subprocess.call(["false"]) == 1
         def fork(): os.fork()
         def read(): return sys.stdin.read()
         def scribble(): os.write(1, b"\\xff" * 200_000 + b"\\n")
@@ -80,6 +86,7 @@ def test_a_job_that_disturbs_its_process_does_not_break_the_next(project, sqlite
         """,
     )
     names = ["wander", "close", "swap", "fork", "read", "scribble", "pool", "arm", "disarmed"]
+    names += ["rewrap", "speak", "detach", "speak", "reopen", "speak", "disown", "wait"]
     names += ["unguard", "signalled", "exit_later", "bystander", "check"]
     handles = callq.push_many(f"rude.{name}" for name in names)
     assert project.drain().count("still here True\n") == 1

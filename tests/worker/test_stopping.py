@@ -117,6 +117,20 @@ def test_the_loop_script_restarts_the_worker_and_forwards_a_stop(project, sqlite
     assert not any(is_running(process.pid) for process in family)
 
 
+def test_the_loop_script_follows_a_link_to_a_new_release(project, sqlite):
+    for release in "ab":
+        project.write(f"{release}/app.py", f"def release(): return {release!r}")
+        project.write(f"{release}/callq.toml")
+    (current := project.folder / "current").symlink_to("a")
+    loop = project.start("bash", "-c", 'cd current && exec bash "$0"', LOOP, env=ON_PATH)
+    assert callq.push("app.release").result(60) == "a"
+    current.unlink(), current.symlink_to("b")
+    project.callq("restart")
+    loop.wait_for("started", 2)
+    assert callq.push("app.release").result(60) == "b"
+    loop.stop()
+
+
 def test_the_loop_script_stops_on_a_usage_error(project):
     loop = project.start("bash", LOOP, "--dealy=100", env=ON_PATH)
     assert (loop.wait(30), loop.output.count("\n")) == (2, 1)

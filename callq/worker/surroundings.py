@@ -1,0 +1,64 @@
+"""The state of the process that jobs share: its folder, signals, streams and logging."""
+
+import logging
+import os
+import signal
+import sys
+
+# signal.getsignal wraps this in a look-up that would add half to a quick job's cost.
+from _signal import getsignal  # type: ignore[import-not-found]
+from collections.abc import Callable
+from typing import TextIO
+
+from callq.job import running
+
+
+def _are_open(streams: list[TextIO]) -> bool:
+    try:
+        return not (streams[0].closed or streams[1].closed)
+    except ValueError:
+        # It was detached from its buffer.
+        return False
+
+
+def restorer() -> Callable[[], None]:
+    """What undoes the changes by which one job most often breaks the next."""
+    folder, spares = os.open(".", os.O_RDONLY), {1: os.dup(1), 2: os.dup(2)}
+    streams = [sys.stdout, sys.stderr]
+    numbers = signal.SIGTERM, signal.SIGINT, signal.SIGCHLD, signal.SIGPIPE
+    handlers = [(number, getsignal(number)) for number in numbers]
+
+    def restore() -> None:
+        os.fchdir(folder)
+        signal.alarm(0)
+        for number, handler in handlers:
+            if getsignal(number) is not handler:
+                signal.signal(number, handler)
+        if sys.stdout is streams[0] and sys.stderr is streams[1] and _are_open(streams):
+            return
+        # First, as a job's own wrapper closes what it wraps when it is dropped.
+        sys.stdout, sys.stderr = streams
+        for descriptor, spare in spares.items():
+            os.dup2(spare, descriptor)
+        if not _are_open(streams):
+            streams[:] = (open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False) for fd in spares)  # noqa: SIM115
+            sys.stdout, sys.stderr = streams
+
+    return restore
+
+
+def _is_wanted(record: logging.LogRecord) -> bool:
+    """A library's INFO lines are not the job's, and can hold secrets: httpx logs each URL whole."""
+    if record.levelno > logging.INFO or "-packages" + os.sep not in record.pathname:
+        return True
+    job = running.get(None)
+    return job is not None and f"-packages/{job.callback.replace(':', '.').partition('.')[0]}" in record.pathname
+
+
+def show_logs() -> None:
+    """Let a job's INFO lines through. No handler is added, so the application's own logging set-up still applies."""
+    logging.lastResort = logging.StreamHandler()
+    logging.lastResort.setFormatter(logging.Formatter("%(levelname)s %(name)s: %(message)s"))
+    logging.lastResort.addFilter(_is_wanted)
+    if not logging.root.handlers:
+        logging.root.setLevel(logging.INFO)
