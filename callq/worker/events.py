@@ -15,7 +15,6 @@ Settled = tuple[Task, Outcome, Settlement]
 
 # These are never hidden by --quiet.
 TROUBLE = frozenset({"retrying", "failed", "refused", "lost", "recovered", "warning", "outage", "reconnected"})
-_PLAIN_KEYS = {"event", "time", "id", "callback", "queue", "try", "duration"}
 
 
 def of_tries(tries: list[Settled], overruled: dict[str, str], now: float, settings: Settings) -> list[Event]:
@@ -63,12 +62,15 @@ def _details(task: Task, outcome: Outcome, asked: Settlement, state: str, now: f
 
 def summary(event: Event) -> str:
     """An event as one line of text, without its time."""
-    # The plain success is nearly every event of a busy worker.
-    is_plain = event.keys() == _PLAIN_KEYS and event["event"] == "done"
-    if is_plain and event["queue"] == "default" and event["duration"] < 0.01:
-        name, short, millis = event["callback"], event["id"][:SHORT_ID], event["duration"] * 1000
-        line = f"done      {name} {short} {millis:.2f}ms try {event['try']}"
-        return line if line.isprintable() else as_text(line)
+    # The plain success, with its seven keys, is nearly every event of a busy worker.
+    try:
+        if len(event) == 7 and event["event"] == "done" and event["queue"] == "default" and event["duration"] < 0.01:
+            name, short, millis = event["callback"], event["id"][:SHORT_ID], event["duration"] * 1000
+            line = f"done      {name} {short} {millis:.2f}ms try {event['try']}"
+            return line if line.isprintable() else as_text(line)
+    except KeyError:
+        # A filter has swapped one of them for another.
+        pass
     line = f"{event.get('event')!s:<9}"
     if "id" not in event:
         return as_text(f"{line} {event.get('message', '')}")

@@ -8,39 +8,37 @@ import sys
 # signal.getsignal wraps this in a look-up that would add half to a quick job's cost.
 from _signal import getsignal  # type: ignore[import-not-found]
 from collections.abc import Callable
-from typing import TextIO
 
 from callq.job import running
-
-
-def _are_open(streams: list[TextIO]) -> bool:
-    try:
-        return not (streams[0].closed or streams[1].closed)
-    except ValueError:
-        # It was detached from its buffer.
-        return False
 
 
 def restorer() -> Callable[[], None]:
     """What undoes the changes by which one job most often breaks the next."""
     folder, spares = os.open(".", os.O_RDONLY), {1: os.dup(1), 2: os.dup(2)}
     streams = [sys.stdout, sys.stderr]
-    numbers = signal.SIGTERM, signal.SIGINT, signal.SIGCHLD, signal.SIGPIPE
-    handlers = [(number, getsignal(number)) for number in numbers]
+    term, interrupt, child, pipe = numbers = signal.SIGTERM, signal.SIGINT, signal.SIGCHLD, signal.SIGPIPE
+    handlers = tuple(map(getsignal, numbers))
 
+    # This follows every job, so its usual path makes no Python call and has no loop.
     def restore() -> None:
         os.fchdir(folder)
         signal.alarm(0)
-        for number, handler in handlers:
-            if getsignal(number) is not handler:
-                signal.signal(number, handler)
-        if sys.stdout is streams[0] and sys.stderr is streams[1] and _are_open(streams):
-            return
-        # First, as a job's own wrapper closes what it wraps when it is dropped.
-        sys.stdout, sys.stderr = streams
+        if (getsignal(term), getsignal(interrupt), getsignal(child), getsignal(pipe)) != handlers:
+            for number, handler in zip(numbers, handlers, strict=True):
+                signal.signal(number, handler or signal.SIG_DFL)
+        out, err = streams
+        try:
+            if sys.stdout is out and sys.stderr is err and not (out.closed or err.closed):
+                return
+            # First, as a job's own wrapper closes what it wraps when it is dropped.
+            sys.stdout, sys.stderr = streams
+            are_broken = out.closed or err.closed
+        except ValueError:
+            # One was detached from its buffer.
+            sys.stdout, sys.stderr, are_broken = out, err, True
         for descriptor, spare in spares.items():
             os.dup2(spare, descriptor)
-        if not _are_open(streams):
+        if are_broken:
             streams[:] = (open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False) for fd in spares)  # noqa: SIM115
             sys.stdout, sys.stderr = streams
 
