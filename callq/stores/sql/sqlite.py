@@ -68,6 +68,8 @@ class File:
         connection = self.connection()
         if mode != "read" and self._synced != (mode == "write"):
             connection.execute(f"PRAGMA synchronous={'FULL' if mode == 'write' else 'NORMAL'}")
+            # A checkpoint syncs twice. After each 1,000 pages, as is usual, that stalls a busy worker's batches.
+            connection.execute(f"PRAGMA wal_autocheckpoint={1000 if mode == 'write' else 5000}")
             self._synced = mode == "write"
         connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
         return connection
