@@ -3,7 +3,7 @@ import pytest
 import callq
 from callq import admin
 
-from support.contract import ids, state
+from support.contract import Driver, ids, state
 
 
 def test_a_twin_returns_the_live_job_and_other_arguments_do_not(q):
@@ -224,3 +224,21 @@ def test_a_running_job_says_that_its_cancel_is_pending(q):
     assert "is to be cancelled" in handle.info().reason
     q.settle(job)
     assert (state(handle), handle.info().reason) == ("done", "")
+
+
+def test_sqlite_does_no_more_work_for_a_throttled_job_when_its_line_is_long(sqlite):
+    steps = []
+
+    @callq.filter("callq/connection")
+    def count_steps(connection):
+        connection.set_progress_handler(lambda: steps.append(1), 10)
+        return connection
+
+    q, work = Driver(), []
+    for _ in "ab":
+        callq.push_many(["a.b"] * (5000 if work else 10), throttle={"concurrency": 1})
+        steps.clear()
+        for _ in range(5):
+            q.run()
+        work.append(len(steps))
+    assert 0 < work[1] < 3 * work[0]

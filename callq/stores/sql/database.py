@@ -39,6 +39,8 @@ class Database(ABC):
         "text": "TEXT",
         "blob": "BLOB",
     }
+    # Whether a locking scan holds rows that it only passes, and waits for the next, even for an uncommitted push.
+    SCANS_LOCK_MORE: ClassVar = False
 
     def __init__(self, address: Address) -> None:
         self.address = address

@@ -32,6 +32,7 @@ _NAME_TYPES = (15, 253, 254)
 class Mysql(Server):
     ERROR = pymysql.Error
     BEGIN = "BEGIN"
+    SCANS_LOCK_MORE: ClassVar = True
     WORDS: ClassVar = Server.WORDS | {
         "among": "IN ?",
         "now": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000",

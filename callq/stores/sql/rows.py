@@ -120,11 +120,9 @@ class Rows:
         return [self.adopt(row) for row in found]
 
     def pick(self, index: str, where: str, *values: object, tail: str = "", lock: str = "{lock}") -> list[Row]:
-        """Found without a lock, then locked by id.
-
-        On MySQL a locking scan holds rows that it only passes, and waits for the one after its last, even for an
-        application's uncommitted push.
-        """
+        """`select`, which locks and waits for no row but those that it returns."""
+        if not self.db.SCANS_LOCK_MORE:
+            return self.select(index, f"{where} {tail}", *values, lock=lock)
         ids = self.db.column(f"SELECT id FROM {{jobs}} {{by_{index}}} WHERE {where} {tail}", *values)
         return self.select("id", f"id {{among}} AND {where}", ids, *values, lock=lock) if ids else []
 

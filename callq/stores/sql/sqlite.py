@@ -20,8 +20,8 @@ from callq.stores.urls import Address
 
 T = TypeVar("T")
 
-# Nothing wakes another process, so an idle worker looks this often. It costs about 0.3% of a core.
-POLL = 0.025
+# Nothing wakes another process, so an idle worker looks this often. At twice the rate, it can take 1% of a core.
+POLL = 0.05
 MEMORY = ":memory:"
 _PRAGMAS = """
     PRAGMA journal_mode=WAL; PRAGMA fullfsync=ON; PRAGMA cache_size=-16000; PRAGMA temp_store=MEMORY;
