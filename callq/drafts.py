@@ -1,5 +1,6 @@
 """From the dict that a user pushed to the checked job that a store takes."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from datetime import UTC
@@ -54,6 +55,10 @@ class Draft(NewJob, eq=False, gc=False):
 def call(function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> dict[str, Any]:
     """The job that calls `function` with these arguments, which a type checker can check."""
     return {"callback": function, "args": list(args), "kwargs": kwargs}
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
 
 
 def as_dict(job: Any, keywords: Mapping[str, Any]) -> dict[Any, Any]:

@@ -35,7 +35,7 @@ def push_bare(client: "Client", job: Any) -> Handle | None:
     link, settings = client.link, client.settings
     if hooks.registry or settings.plugins or link.observer or not link.address.is_server:
         return None
-    if not (draft := drafts.bare(job, settings, os.urandom(16).hex())):
+    if not (draft := drafts.bare(job, settings, drafts.new_id())):
         return None
     hooks.counts["callq/before_push"] += 1
     try:
@@ -155,7 +155,7 @@ class Push:
 
     def _meet_twin(self, draft: Draft, twin: str) -> bool:
         """Take the twin's id. Returns whether to go again: a debounced job replaces its twin under that id."""
-        draft.handle.id, draft.handle.duplicate = twin or os.urandom(16).hex(), bool(twin)
+        draft.handle.id, draft.handle.duplicate = twin or drafts.new_id(), bool(twin)
         if draft.rules and draft.rules.debounce:
             draft.rename(draft.handle.id, self._client.settings)
             return True

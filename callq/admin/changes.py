@@ -90,7 +90,8 @@ class _Changing:
                 elif job_id not in self._cancelled:
                     changed.count += 1
                     changed.refused.pop(job_id, None)
-                    self._cancelled.update([job_id] if change == "cancel" else ())
+                    if change == "cancel":
+                        self._cancelled.add(job_id)
 
 
 def _change(change: Change, which: Filter | Iterable[str] | str, client: Client | None) -> Changed:

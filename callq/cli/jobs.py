@@ -145,7 +145,8 @@ def _apply(change: Change, ids: Sequence[str], which: Filter, yes: bool) -> None
     if change == "cancel":
         client.link.need("cancelling")
     named = list(dict.fromkeys(admin.job(prefix, client=client)[0].id for prefix in ids))
-    which = admin.so_far(which, client=client)
+    if not named:
+        which = admin.so_far(which, client=client)
     # A retry destroys nothing.
     if change == "retry" or _agreed(change, len(named) or admin.count(which, change, client=client), yes, client):
         changed: Changed = getattr(admin, change)(named or which, client=client)

@@ -41,9 +41,8 @@ class Intake:
         self._clearing = False
         self._solitary = False
 
-    def skip(self, count: int, waiting: list[str]) -> None:
-        """Take up the turns where they would be after this many jobs. `waiting` serves if no queue is named."""
-        names = self._queues or waiting
+    def skip(self, count: int, names: list[str]) -> None:
+        """Take up the turns among these queues where they would be after this many jobs."""
         shares = self._shares * (len(names) if len(self._shares) == 1 else 1)
         if names and all(shares):
             count %= sum(shares)

@@ -57,7 +57,8 @@ class Worker:
         if settings.limit and client.link.address.kind.is_store:
             # Or a small limit, run again and again, would never reach the later queues.
             tries = sum(total.tries for total in admin.totals(client=client).values())
-            intake.skip(tries, [queue.name for queue in admin.status(client=client).queues if queue.ready])
+            named = [name for name, _ in settings.queues]
+            intake.skip(tries, named or [queue.name for queue in admin.status(client=client).queues if queue.ready])
         parts = self._pool, intake, self._stopping, self._waiter, self._reporter
         self._loop = Loop(settings, client.link.open(), *parts, self._fire)
         # A restart while it was loading counts. One that seems yet to come is only a clock that was set back.
